@@ -1,0 +1,44 @@
+"""What the core and a checkpoint store hand each other."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A committed checkpoint, as its store describes it."""
+
+    path: Path
+    step: int
+    epoch: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """The latest value of each metric when it was saved, by full name."""
+    kept_for: tuple[str, ...] = ()
+    """Why the store keeps it, such as `last` and `best`."""
+    rank: int | None = None
+    """Its place by the monitored metric, 1 for the best, or None if it has no score."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """A run at one boundary: what a store saves, and gives back equal when it loads.
+
+    `state` and `internal` hold plain containers, numbers, text, bytes, arrays and tensors. While
+    saving, those are the live ones: copy or write them before `save_checkpoint` returns.
+    """
+
+    run_id: str
+    step: int
+    epoch: int
+    ends_epoch: bool
+    """Whether the boundary is the end of an epoch, and not of a step."""
+    metrics: Mapping[str, float]
+    hparams: Mapping[str, Any]
+    state: Mapping[str, Any]
+    """The contents of each entry of the user's `state`."""
+    internal: Mapping[str, Any]
+    """The position, the generators and the plugins' state. Opaque to the store."""
+    wait_for_history: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
+    """Blocks until the journal is on disk up to here. Call it, on any thread, before committing."""

@@ -1,0 +1,1 @@
+"""The journal of records: its format, its writer and its reader."""

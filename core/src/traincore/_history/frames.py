@@ -1,0 +1,102 @@
+"""The bytes of a journal file: a signature, then frames that each carry their own checksum.
+
+docs/run-folder.md describes the format. Rows are packed, not JSON, because printing floats is
+most of what a text journal costs.
+"""
+
+import json
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from types import MappingProxyType
+from typing import BinaryIO, NamedTuple
+
+from traincore._records import Record
+
+MAX_PAYLOAD = 1 << 28
+_MARK = b"\xf7TCJ"
+_FIELDS = struct.Struct("<QIII")  # first record's number, records, payload's size and CRC-32
+_CRC = struct.Struct("<I")
+_HEAD_SIZE = len(_MARK) + _FIELDS.size + _CRC.size
+_ROW = "<Iqqd"  # shape, step, epoch, time
+_SEARCH_CHUNK = 1 << 16
+
+
+class Frame(NamedTuple):
+    first: int
+    records: int
+    size: int
+    crc: int
+    offset: int
+    """Where its payload starts."""
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+def encode(records: Sequence[Record]) -> bytes:
+    """One frame for records with consecutive numbers and no media."""
+    shapes: list[tuple[str, list[str], str]] = []
+    packers: dict[tuple[object, ...], tuple[int, struct.Struct]] = {}
+    rows = []
+    for record in records:
+        values = record.values.values()
+        key = (record.phase, *record.values, *map(type, values))
+        if (known := packers.get(key)) is None:
+            kinds = "".join("q" if type(value) is int else "d" for value in values)
+            known = packers[key] = len(shapes), struct.Struct(_ROW + kinds)
+            shapes.append((record.phase, list(record.values), kinds))
+        rows.append(known[1].pack(known[0], record.step, record.epoch, record.time, *values))
+    payload = b"".join([json.dumps(shapes).encode(), b"\n", *rows])
+    fields = _FIELDS.pack(records[0].number, len(records), len(payload), zlib.crc32(payload))
+    return b"".join([_MARK, fields, _CRC.pack(zlib.crc32(fields)), payload])
+
+
+def scan(file: BinaryIO, offset: int) -> Iterator[Frame]:
+    """Yield the frames from an offset on, stepping over bytes that are no frame's head."""
+    while True:
+        file.seek(offset)
+        head = file.read(_HEAD_SIZE)
+        if len(head) < _HEAD_SIZE:
+            return
+        fields = head[len(_MARK) : -_CRC.size]
+        if head.startswith(_MARK) and head.endswith(_CRC.pack(zlib.crc32(fields))):
+            first, records, size, crc = _FIELDS.unpack(fields)
+            frame = Frame(first, records, size, crc, offset + _HEAD_SIZE)
+            yield frame
+            offset = frame.end
+        else:
+            file.seek(offset + 1)
+            chunk = file.read(_SEARCH_CHUNK + len(_MARK))
+            found = chunk.find(_MARK)
+            offset += 1 + (found if found >= 0 else _SEARCH_CHUNK)
+
+
+def decode(file: BinaryIO, frame: Frame) -> list[Record]:
+    """A frame's records, or none if it is torn or damaged."""
+    file.seek(frame.offset)
+    payload = file.read(min(frame.size, MAX_PAYLOAD))
+    if len(payload) != frame.size or zlib.crc32(payload) != frame.crc:
+        return []
+    try:
+        return _rows(payload, frame)
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error):
+        return []
+
+
+def _rows(payload: bytes, frame: Frame) -> list[Record]:
+    offset = payload.index(b"\n") + 1
+    shapes = []
+    for phase, names, kinds in json.loads(payload[:offset]):
+        if set(kinds) - {"q", "d"}:
+            raise ValueError(kinds)
+        shapes.append((phase, names, struct.Struct(_ROW + kinds)))
+    records = []
+    for number in range(frame.first, frame.first + frame.records):
+        phase, names, row = shapes[_CRC.unpack_from(payload, offset)[0]]
+        _, step, epoch, time, *values = row.unpack_from(payload, offset)
+        offset += row.size
+        by_name = MappingProxyType(dict(zip(names, values, strict=True)))
+        records.append(Record(number, step, epoch, time, phase, by_name))
+    return records

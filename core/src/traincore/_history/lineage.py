@@ -1,0 +1,90 @@
+"""Which records of which attempts make up the history.
+
+Each attempt writes a journal file of its own, whose first line says which earlier records it
+builds on. A resume thus cuts the history without changing a byte of it, and what was cut stays
+readable in the file of the attempt that logged it.
+"""
+
+import json
+import re
+import sys
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+from traincore._errors import HistoryError
+
+FOLDER = "history"
+FORMAT_VERSION = 1
+ENDLESS = sys.maxsize
+_FILE_NAME = re.compile(r"attempt-(\d{4,9})\.journal")
+_MAX_HEADER = 1 << 22
+
+
+class Span(NamedTuple):
+    """An attempt's records that follow the span before, up to and including number `last`."""
+
+    attempt: int
+    last: int
+
+
+def journal_file(run_folder: Path, attempt: int) -> Path:
+    return run_folder / FOLDER / f"attempt-{attempt:04d}.journal"
+
+
+def latest_attempt(run_folder: Path) -> int:
+    """The newest attempt that has a journal file, or 0."""
+    names = (_FILE_NAME.fullmatch(file.name) for file in (run_folder / FOLDER).glob("attempt-*"))
+    return max((int(name[1]) for name in names if name), default=0)
+
+
+def header(inherits: list[Span]) -> bytes:
+    fields = {"format_version": FORMAT_VERSION, "inherits": inherits, "crc": _crc(inherits)}
+    return json.dumps(fields).encode() + b"\n"
+
+
+def lineage(run_folder: Path, attempt: int, until: int = ENDLESS) -> list[Span]:
+    """The history as an attempt left it, up to a record's number."""
+    spans: list[Span] = []
+    for span in (*_inherited(journal_file(run_folder, attempt)), Span(attempt, ENDLESS)):
+        if min(span.last, until) > (spans[-1].last if spans else 0):
+            spans.append(Span(span.attempt, min(span.last, until)))
+    return spans
+
+
+def shared_length(one: list[Span], other: list[Span]) -> int:
+    """How many records two histories have in common before they part."""
+    shared = 0
+    for ours, theirs in zip(one, other, strict=False):
+        if ours.attempt != theirs.attempt:
+            break
+        shared = min(ours.last, theirs.last)
+        if ours.last != theirs.last:
+            break
+    return shared
+
+
+def _crc(inherits: list[Span]) -> int:
+    return zlib.crc32(json.dumps(inherits).encode())
+
+
+def _inherited(file: Path) -> list[Span]:
+    try:
+        with file.open("rb") as stream:
+            fields = json.loads(stream.readline(_MAX_HEADER))
+        if fields["format_version"] > FORMAT_VERSION:
+            raise HistoryError(
+                f"{file} has format version {fields['format_version']}, and this traincore reads "
+                f"up to {FORMAT_VERSION}. Upgrade traincore."
+            )
+        inherits = [Span(int(attempt), int(last)) for attempt, last in fields["inherits"]]
+        if fields["crc"] != _crc(inherits):
+            raise ValueError("wrong checksum")
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise HistoryError(
+            f"The first line of {file} cannot be read ({error!r}). "
+            "Restore the file, or move it away to go on without the earlier records."
+        ) from error
+    return inherits

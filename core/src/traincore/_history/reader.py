@@ -1,0 +1,84 @@
+"""Reading a run's history, while it is being written too."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from traincore._errors import ConfigError, HistoryError
+from traincore._folder import RUN_FILE
+from traincore._history import frames
+from traincore._history.lineage import ENDLESS, Span, journal_file, latest_attempt, lineage
+from traincore._messages import warn
+from traincore._records import Record
+
+
+def history(path: str | os.PathLike[str], *, attempt: int | None = None) -> list[Record]:
+    """Return a run's records, in order and without their media.
+
+    With `attempt`, return the history as that attempt left it, with what a resume later cut.
+    """
+    return list(iter_history(path, attempt=attempt))
+
+
+def iter_history(
+    path: str | os.PathLike[str],
+    *,
+    attempt: int | None = None,
+    after: int = 0,
+    until: int | None = None,
+) -> Iterator[Record]:
+    """Like `history`, in constant memory, for the numbers above `after` and up to `until`."""
+    folder = Path(path)
+    latest = latest_attempt(folder)
+    if not latest and not (folder / RUN_FILE).is_file():
+        raise ConfigError(f"{folder} is not a run's folder: it has no {RUN_FILE} and no history.")
+    if attempt is not None and not 1 <= attempt <= latest:
+        raise ConfigError(f"{folder} has no attempt {attempt}. Its last is {latest}.")
+    reader = Reader(folder, lineage(folder, attempt or latest))
+    return reader.read(after, ENDLESS if until is None else until)
+
+
+class Reader:
+    """Reads ranges of one history. Successive ranges cost no more than one long one."""
+
+    def __init__(self, run_folder: Path, spans: list[Span]) -> None:
+        self._folder = run_folder
+        self._spans = spans
+        self._bookmarks: dict[int, tuple[int, int]] = {}  # by attempt: a number and its offset
+
+    def read(self, after: int, until: int) -> Iterator[Record]:
+        for attempt, last in self._spans:
+            last = min(last, until)
+            if last > after:
+                try:
+                    yield from self._read_file(attempt, after, last)
+                except OSError as error:
+                    raise HistoryError(f"Cannot read the history: {error}.") from error
+                after = last
+
+    def _read_file(self, attempt: int, after: int, last: int) -> Iterator[Record]:
+        path = journal_file(self._folder, attempt)
+        number, offset = self._bookmarks.get(attempt, (0, 0))
+        offset = offset if number <= after else 0
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            for frame in frames.scan(file, offset):
+                final = frame.first + frame.records - 1
+                if final <= min(after, last):
+                    self._bookmarks[attempt] = final, frame.end
+                    continue
+                if frame.first > last:
+                    break
+                if records := frames.decode(file, frame):
+                    _report_loss(path, after, frame.first - 1)
+                    yield from records[max(after + 1 - frame.first, 0) : last + 1 - frame.first]
+                    after = final
+                if after >= last:
+                    return
+        if Span(attempt, ENDLESS) not in self._spans:  # else the rest is a torn or growing tail
+            _report_loss(path, after, last)
+
+
+def _report_loss(path: Path, after: int, last: int) -> None:
+    if last > after:
+        warn(f"records {after + 1} to {last} are missing from {path}, or damaged. Skipping them.")

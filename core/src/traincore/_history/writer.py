@@ -1,0 +1,45 @@
+"""Appending to one attempt's journal file."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from traincore._errors import HistoryError
+from traincore._files import sync_folder, write_atomically
+from traincore._history import frames
+from traincore._history.lineage import Span, header, journal_file
+from traincore._records import Record
+
+
+class Journal:
+    def __init__(self, run_folder: Path, attempt: int, inherits: list[Span]) -> None:
+        self._path = journal_file(run_folder, attempt)
+        with self._naming_failures():
+            self._path.parent.mkdir(exist_ok=True)
+            write_atomically(self._path, header(inherits))
+            sync_folder(run_folder)
+            self._file = self._path.open("ab", buffering=0)
+
+    def append(self, records: Sequence[Record]) -> None:
+        unwritten = memoryview(frames.encode(records))
+        with self._naming_failures():
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+
+    def sync(self) -> None:
+        with self._naming_failures():
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise HistoryError(
+                f"Cannot write the history to {self._path}: {error}. "
+                "Mend that and start again: the run resumes from its newest checkpoint."
+            ) from error

@@ -1,0 +1,171 @@
+"""The hooks, in three families. These docstrings are the hook reference.
+
+An implementation is marked with `traincore.hookimpl` and takes any subset of the arguments.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from concurrent.futures import Future
+    from pathlib import Path
+
+    from traincore._checkpoints import Checkpoint, Snapshot
+    from traincore._events import Event, Outcome
+    from traincore._records import Record
+    from traincore._run import Run
+    from traincore._sinks.info import SinkInfo
+
+PROJECT = "traincore"
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+class ControlHooks:
+    """Called on the training thread, in the order the plugins were named. An error stops the run.
+
+    Each `metrics` is a mapping by full name, such as `val/loss`. It also answers to the bare name.
+    """
+
+    @hookspec
+    def on_run_start(self, run: Run) -> None:
+        """The run was entered, and any state is restored. Called in every attempt."""
+
+    @hookspec
+    def on_epoch_start(self, run: Run) -> None:
+        """An epoch begins. Called again for an epoch that is resumed in its middle."""
+
+    @hookspec
+    def on_step_start(self, run: Run) -> None:
+        """A step begins. Its first batch is fetched, and `run.step` counts it."""
+
+    @hookspec
+    def on_batch_start(self, run: Run, batch: Any) -> None:
+        """A training or evaluation batch is about to be yielded. `run.phase` tells which."""
+
+    @hookspec
+    def on_batch_end(self, run: Run, batch: Any) -> None:
+        """The loop's body is done with the batch. `run.outputs` is emptied after this."""
+
+    @hookspec
+    def on_step_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """A step is done. What is logged here joins its record.
+
+        Reading a value from `metrics` may wait for the device.
+        """
+
+    @hookspec
+    def on_evaluation_start(self, run: Run) -> None:
+        """An evaluation pass begins. One that a resume repeats fires no hooks."""
+
+    @hookspec
+    def on_evaluation_finishing(self, run: Run) -> None:
+        """The pass has no more batches. What is logged here still joins its record."""
+
+    @hookspec
+    def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """The pass's record is made, with these means. `run.phase` is still the pass's name."""
+
+    @hookspec
+    def on_epoch_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """An epoch is done. What is logged here joins its record."""
+
+    @hookspec
+    def on_checkpoint_start(self, run: Run) -> None:
+        """This boundary is about to be saved. `run.request_stop(..., save=False)` cancels that."""
+
+    @hookspec
+    def on_checkpoint_saved(self, run: Run, checkpoint: Checkpoint) -> None:
+        """A checkpoint was committed. For a background save, this comes at a later boundary."""
+
+    @hookspec
+    def on_run_end(self, run: Run, outcome: Outcome) -> None:
+        """The attempt is over. Called on each plugin that started, whatever the others raise."""
+
+
+class StoreHooks:
+    """Called on the training thread, or with no live run at all. An error stops the run.
+
+    A run has one store, which may also have control hooks. It needs `save_checkpoint`,
+    `list_checkpoints` and `load_checkpoint`; the rest are optional.
+    """
+
+    @hookspec(firstresult=True)
+    def list_checkpoints(self, folder: Path) -> Sequence[Checkpoint] | None:
+        """Return the committed checkpoints of the run in this folder, oldest first.
+
+        Include damaged ones, so that a run never silently starts again. Change nothing.
+        """
+
+    @hookspec(firstresult=True)
+    def load_checkpoint(self, path: Path) -> Snapshot | None:
+        """Verify the checkpoint and return what was saved, with tensors on the CPU.
+
+        Raise `DamagedCheckpointError` to have an older one tried. Change nothing.
+        """
+
+    @hookspec
+    def check_snapshot(self, snapshot: Snapshot) -> None:
+        """Raise `StateError` if this could not be saved. Called before the disk is touched."""
+
+    @hookspec
+    def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
+        """The folder is locked and the run will start: set the damaged aside, and tidy up."""
+
+    @hookspec(firstresult=True)
+    def save_checkpoint(
+        self, folder: Path, snapshot: Snapshot
+    ) -> Checkpoint | Future[Checkpoint] | None:
+        """Save the snapshot. Return the checkpoint, or a future of it to commit in the background.
+
+        Call `snapshot.wait_for_history()` before committing. A future that fails stops the run at
+        the next boundary.
+        """
+
+    @hookspec
+    def wait_for_checkpoints(self) -> None:
+        """Block until all background work is done."""
+
+
+class SinkHooks:
+    """Called on a thread of the sink's own, on rank 0 only. An error never reaches training.
+
+    A call that raises is reported once and made again after a pause, so make each safe to
+    repeat. A sink has no hooks of the other families.
+    """
+
+    @hookspec(firstresult=True)
+    def open_sink(self, info: SinkInfo) -> int | None:
+        """Get ready. No other hook is called until this succeeds.
+
+        Return the number of the last record that the sink already has, to be sent all later ones:
+        0 for the whole history, `info.cut` for none of the past. None means `info.delivered`.
+        """
+
+    @hookspec
+    def write_records(self, records: Sequence[Record]) -> None:
+        """Take the next records, in order. Repeated until it succeeds, so none is skipped."""
+
+    @hookspec
+    def handle_event(self, event: Event) -> None:
+        """Take an event, in its place among the records. Dropped after five failures."""
+
+    @hookspec
+    def flush_sink(self) -> None:
+        """Send what was held back. Called after each round of deliveries, and once a second."""
+
+    @hookspec
+    def close_sink(self, outcome: Outcome) -> None:
+        """Finish within `info.time_left()`. Called once, also if records are still undelivered."""
+
+
+def hooks_of(family: type) -> tuple[str, ...]:
+    return tuple(name for name in vars(family) if not name.startswith("_"))
+
+
+FAMILIES = {"control": ControlHooks, "store": StoreHooks, "sink": SinkHooks}
+FAMILY_OF_HOOK = {hook: name for name, family in FAMILIES.items() for hook in hooks_of(family)}

@@ -1,0 +1,1 @@
+"""Getting records and events to sinks without ever holding up training."""

@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Tiny models gain nothing from threads, and test processes share the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+MAY_SKIP_IN_CI = {"gpu", "hub"}
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("TRAINCORE_"):
+            monkeypatch.delenv(name)
+
+
+def _fail_if_skipped_in_ci(report, node):
+    excused = MAY_SKIP_IN_CI & {marker.name for marker in node.iter_markers()}
+    if os.environ.get("CI") and report.skipped and not excused:
+        report.outcome = "failed"
+        report.longrepr = f"CI installs all that the tests need, yet this skipped: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped_in_ci((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped_in_ci((yield), collector)
