@@ -1,0 +1,5 @@
+"""Writes the run's history to metrics.csv."""
+
+from traincore_csv._sink import Csv
+
+__all__ = ["Csv"]

@@ -1,0 +1,75 @@
+"""The text of metrics.csv. The header and each row are exactly one line."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from operator import itemgetter
+from typing import Any
+from urllib.parse import quote
+
+import orjson  # five values a row take 1.6 µs with it and 7.1 µs with repr; both are exact
+
+from traincore import Record
+
+_OWN_COLUMNS = ("step", "epoch", "time", "phase")
+_MAX_TEMPLATES = 1024
+
+_FORMULA = re.compile(r"\s*[=+\-@']")
+# Control characters, and a semicolon at which some locales' spreadsheets would start a formula.
+_UNSAFE = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]|;(?=[\s\"]*[=+\-@])"
+
+
+def _cell(text: str, reserved: Iterable[str] = ()) -> bytes:
+    if text in reserved or _FORMULA.match(text) or re.search(_UNSAFE, text):
+        text = "'" + re.sub(f"%|{_UNSAFE}", lambda m: quote(m[0], errors="surrogatepass"), text)
+    if "," in text or '"' in text:
+        text = '"' + text.replace('"', '""') + '"'
+    return text.encode()
+
+
+def new_columns(records: Iterable[Record], known: Mapping[str, int]) -> dict[str, int]:
+    """The names that are not yet known, each with the number of the first record that has it."""
+    found: dict[str, int] = {}
+    names = set(known)
+    for record in records:
+        if not names.issuperset(scalars := record.scalars):
+            found |= {name: record.number for name in scalars if name not in names}
+            names.update(scalars)
+    return found
+
+
+class Layout:
+    """Spells the header and the rows for one list of columns."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = tuple(names)
+        self._templates: dict[tuple[str, ...], tuple[bytes, Callable[[list[bytes]], Any]]] = {}
+
+    def header(self) -> bytes:
+        cells = [*map(str.encode, _OWN_COLUMNS), *(_cell(n, _OWN_COLUMNS) for n in self.names)]
+        return b",".join(cells) + b"\n"
+
+    def row(self, record: Record) -> bytes:
+        """Raises `KeyError` if one of the record's names has no column."""
+        scalars = record.scalars
+        shape = (record.phase, *scalars)
+        template, in_order = self._templates.get(shape) or self._new_template(shape)
+        numbers = (record.step, record.epoch, record.time, *scalars.values())
+        text = orjson.dumps(numbers)[1:-1]
+        if b"null" in text:  # JSON has no NaN or infinity
+            cells = zip(numbers, text.split(b","), strict=True)
+            text = b",".join(repr(n).encode() if cell == b"null" else cell for n, cell in cells)
+        row: bytes = template % in_order(text.split(b","))
+        return row
+
+    def _new_template(self, shape: tuple[str, ...]) -> tuple[bytes, Callable[[list[bytes]], Any]]:
+        phase, *names = shape
+        places = {name: place for place, name in enumerate(names, start=3)}
+        order = [places[name] for name in self.names if name in places]
+        if len(order) < len(names):
+            raise KeyError(set(names) - set(self.names))
+        cells = [b"%b,%b,%b", _cell(phase).replace(b"%", b"%%")]
+        cells += [b"%b" if name in places else b"" for name in self.names]
+        if len(self._templates) >= _MAX_TEMPLATES:
+            self._templates.clear()
+        self._templates[shape] = b",".join(cells) + b"\n", itemgetter(0, 1, 2, *order)
+        return self._templates[shape]
