@@ -1,0 +1,54 @@
+"""Text, alone or as a caption. Secrets are hidden on reading, so those learnt later are too."""
+
+import sys
+
+from traincore._errors import LogError
+from traincore._media.capture import check_size
+from traincore._messages import redact
+from traincore._records import Media
+
+
+def shown(text: str) -> str:
+    """The text with no secret, and no lone surrogate for an encoder to choke on."""
+    return redact(text).encode(errors="backslashreplace").decode()
+
+
+def _checked(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise LogError(f"{name} must be a str, not a {type(text).__name__}. Pass str(value).")
+    check_size(name, sys.getsizeof(text))
+    return text
+
+
+class Text(Media):
+    """Plain text. No dashboard reads it as Markdown or HTML."""
+
+    def __init__(self, text: str) -> None:
+        self._text = _checked("Text", text)
+
+    @property
+    def text(self) -> str:
+        return shown(self._text)
+
+    @property
+    def nbytes(self) -> int:
+        return sys.getsizeof(self._text)
+
+    def __repr__(self) -> str:
+        return f"<Text of {len(self._text)} characters>"
+
+
+class Captioned(Media):
+    """The base of the media that may have a caption. A subclass adds its data to `_nbytes`."""
+
+    def __init__(self, caption: str | None) -> None:
+        self._caption = None if caption is None else _checked("caption", caption)
+        self._nbytes = sys.getsizeof(caption)
+
+    @property
+    def caption(self) -> str | None:
+        return None if self._caption is None else shown(self._caption)
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
