@@ -44,15 +44,16 @@ def capture(kind: str, data: Any) -> Capture:
     try:
         if _is_tensor(data):
             return _copy_tensor(kind, data)
-        if isinstance(data, list | tuple) and data and all(map(_is_tensor, data)):
-            check_size(kind, sum(part.numel() * part.element_size() for part in data))
-            return _copy_tensor(kind, sys.modules["torch"].stack([part.detach() for part in data]))
+        if isinstance(data, list | tuple) and data and hasattr(data[0], "nbytes"):
+            check_size(kind, len(data) * data[0].nbytes)
+            if all(map(_is_tensor, data)):
+                return _copy_tensor(kind, sys.modules["torch"].stack([t.detach() for t in data]))
         return _copy_array(kind, data)
     except LogError:
         raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise LogError(
-            f"{kind} cannot read this {type(data).__name__}: {error} "
+            f"{kind} cannot read this {type(data).__name__} ({error}). "
             "Pass a plain tensor or array, or a list of them that are all of one shape."
         ) from error
 

@@ -22,15 +22,15 @@ class Table(Media):
     """
 
     def __init__(self, rows: Any, *, columns: Iterable[str] | None = None) -> None:
-        names = None if columns is None else list(_items(columns, "columns"))
+        own_names: list[Any] = []
+        if isinstance(rows, Mapping) or is_instance(rows, "pandas", "DataFrame"):
+            own_names = _distinct(list(rows))
+            rows = _rows_of_columns({name: rows[name] for name in own_names})
         self._nbytes = 0
-        captured = [self._capture(row) for row in _rows(rows)]
-        if names is None:
-            names = _column_names(rows, captured)
+        captured = [self._capture(row) for row in _items(rows, "rows")]
+        names = _distinct(_column_names(columns, own_names, captured))
         cells = [_in_order(row, names, number) for number, row in enumerate(captured)]
         self._columns = tuple(map(str, names))
-        if len(set(self._columns)) < len(names):
-            raise LogError("Two columns of this Table have the same name. Rename one.")
         self._rows = Lazy(lambda: tuple(tuple(map(_shown_cell, row)) for row in cells))
 
     @property
@@ -55,32 +55,42 @@ class Table(Media):
         return dict(zip(row, cells, strict=True)) if isinstance(row, Mapping) else cells
 
 
+def _unwrapped(value: Any) -> Any:
+    """A tensor or array as Python's own values, after one wait for its device."""
+    if not hasattr(value, "tolist"):
+        return value
+    check_size("Table", getattr(value, "nbytes", 0))
+    return value.tolist()
+
+
 def _items(values: Any, what: str) -> Iterable[Any]:
-    if hasattr(values, "tolist"):  # one wait for the device, and not one for each cell
-        check_size("Table", getattr(values, "nbytes", 0))
-        values = values.tolist()
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise LogError(f"A Table's {what} must be a list or tuple, not a {type(values).__name__}.")
-    return values
+    items = _unwrapped(values)
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise LogError(f"A Table's {what} must be a list or tuple, not a {type(items).__name__}.")
+    return items
 
 
-def _rows(table: Any) -> Iterator[Any]:
-    if is_instance(table, "pandas", "DataFrame"):
-        if not table.columns.is_unique:
-            raise LogError("Two columns of this Table have the same name. Rename one.")
-    elif not isinstance(table, Mapping):
-        return iter(_items(table, "rows"))
-    columns = {name: list(_items(table[name], "column")) for name in table}
-    if len(lengths := {len(column) for column in columns.values()}) > 1:
+def _distinct(names: list[Any]) -> list[Any]:
+    if len(set(map(str, names))) < len(names):
+        raise LogError("Two columns of this Table have the same name. Rename one.")
+    return names
+
+
+def _rows_of_columns(table: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+    columns = [list(_items(column, "column")) for column in table.values()]
+    if len(lengths := set(map(len, columns))) > 1:
         raise LogError(f"A Table's columns must be equally long, not {sorted(lengths)}.")
-    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return (dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True))
 
 
-def _column_names(table: Any, rows: list[dict[Any, Cell] | Row]) -> list[Any]:
-    if isinstance(table, Mapping) or is_instance(table, "pandas", "DataFrame"):
-        return list(table)
-    named = {name: None for row in rows if isinstance(row, dict) for name in row}
-    return list(named or range(len(rows[0]) if rows else 0))
+def _column_names(asked: Any, own: list[Any], rows: list[dict[Any, Cell] | Row]) -> list[Any]:
+    known = own or list({name: None for row in rows if isinstance(row, dict) for name in row})
+    if asked is None:
+        return known or list(range(len(rows[0]) if rows else 0))
+    names = list(_items(asked, "columns"))
+    if known and (unknown := [name for name in names if name not in known]):
+        raise LogError(f"This Table has no column {unknown[0]!r}. Choose among {known!r:.200}.")
+    return names
 
 
 def _in_order(row: dict[Any, Cell] | Row, names: list[Any], number: int) -> Row:
@@ -97,9 +107,7 @@ def _in_order(row: dict[Any, Cell] | Row, names: list[Any], number: int) -> Row:
 def _cell(value: Any) -> Cell:
     if isinstance(value, Media):
         raise LogError(f"A Table's cell cannot hold {type(value).__name__}. Log that by itself.")
-    if hasattr(value, "tolist"):
-        check_size("Table", getattr(value, "nbytes", 0))
-        value = value.tolist()
+    value = _unwrapped(value)
     return value if value is None or type(value) in (bool, int, float) else str(value)
 
 
