@@ -1,0 +1,5 @@
+"""Writes scalars, media and hparams for TensorBoard."""
+
+from traincore_tensorboard._sink import TensorBoard
+
+__all__ = ["TensorBoard"]

@@ -1,0 +1,45 @@
+"""The framing of an event file: each event's length and bytes, both with a checksum.
+
+TensorBoard's own writer reopens the file for every event and computes checksums in pure Python,
+which costs about 40 microseconds an event and 0.1 seconds a megabyte.
+"""
+
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from google_crc32c import value as crc32c
+
+_HEAD = struct.Struct("<QI")
+_TAIL = struct.Struct("<I")
+
+
+def frame(payload: bytes) -> bytes:
+    return _head(len(payload)) + payload + _checksum(payload)
+
+
+def read_frames(path: Path) -> Iterator[tuple[bytes, int]]:
+    """Yield each payload and the offset of its frame's end, up to the first torn or damaged one."""
+    size, end = path.stat().st_size, 0
+    with path.open("rb") as file:
+        while len(head := file.read(_HEAD.size)) == _HEAD.size:
+            length = _HEAD.unpack(head)[0]
+            end += _HEAD.size + length + _TAIL.size
+            if end > size or head != _head(length):
+                return
+            payload = file.read(length)
+            if file.read(_TAIL.size) != _checksum(payload):
+                return
+            yield payload, end
+
+
+@lru_cache(maxsize=256)
+def _head(length: int) -> bytes:
+    packed = length.to_bytes(8, "little")
+    return packed + _checksum(packed)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = crc32c(data)
+    return _TAIL.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,0 +1,47 @@
+"""The sink: each batch of records becomes one write."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from traincore import Dashboard, Record, SinkInfo, hookimpl
+from traincore_tensorboard._resume import start_file
+from traincore_tensorboard._summaries import RecordEncoder, encode_hparams
+
+# Readers keep the first hparams that they meet, so the latest go in a file that sorts first.
+_HPARAMS_FILE = "events.out.tfevents.000000.hparams"
+
+
+@dataclass(kw_only=True)
+class TensorBoard(Dashboard):
+    """Writes scalars, media and hparams for TensorBoard, to `tensorboard/` in the run's folder."""
+
+    @hookimpl
+    def open_sink(self, info: SinkInfo) -> int:
+        folder = info.run_folder / "tensorboard"
+        folder.mkdir(exist_ok=True)
+        _write_hparams(folder, info)
+        self._encoder = RecordEncoder()
+        self._path, last_number = start_file(folder, info.history())
+        self._size = self._path.stat().st_size
+        return last_number
+
+    @hookimpl
+    def write_records(self, records: Sequence[Record]) -> None:
+        encode, select = self._encoder.encode, self.select
+        events = [encode(record, values) for record in records if (values := select(record))]
+        with self._path.open("r+b") as file:
+            file.seek(self._size)  # a repeated call writes over what the failed one left
+            written = file.write(b"".join(events))
+        self._size += written
+
+
+def _write_hparams(folder: Path, info: SinkInfo) -> None:
+    if not info.hparams:
+        (folder / _HPARAMS_FILE).unlink(missing_ok=True)
+        return
+    # Not `write_atomically`: readers would take its temporary name for an event file's.
+    partial = folder / ".hparams.partial"
+    name = info.name.encode(errors="replace").decode()  # a folder's name need not be UTF-8
+    partial.write_bytes(encode_hparams(info.hparams, trial=f"{name} {info.run_id}"))
+    partial.replace(folder / _HPARAMS_FILE)
