@@ -34,9 +34,8 @@ def shows_history(file: BinaryIO, run_folder: Path, attempt: int) -> bool:
     names: list[str] = []
     with suppress(TraincoreError):
         names += new_columns(iter_history(run_folder, attempt=attempt), {})
-    width = bisect_left(
-        range(len(names)), len(header), key=lambda n: len(Layout(names[:n]).header())
-    )
+    size = len(header.removesuffix(b"\n")) + 1
+    width = bisect_left(range(len(names)), size, key=lambda n: len(Layout(names[:n]).header()))
     layout = Layout(names[:width])
     return layout.header().startswith(header) and _holds_only(file, run_folder, attempt, 0, layout)
 
@@ -60,7 +59,8 @@ def _holds_only(file: BinaryIO, run_folder: Path, attempt: int, after: int, layo
 
 def _rows(run_folder: Path, attempt: int, after: int, layout: Layout) -> Iterator[bytes]:
     with suppress(KeyError, TraincoreError):  # a row with a new name was not written yet
-        yield from map(layout.row, iter_history(run_folder, attempt=attempt, after=after))
+        for record in iter_history(run_folder, attempt=attempt, after=after):
+            yield layout.rows([record])
 
 
 def _is_torn(line: bytes, row: bytes, layout: Layout) -> bool:

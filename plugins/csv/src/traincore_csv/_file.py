@@ -22,7 +22,7 @@ class CsvFile:
 
     def append(self, records: Sequence[Record]) -> None:
         """Add all of these rows or, on an error, none."""
-        data = b"".join(map(self._layout.row, records))
+        data = self._layout.rows(records)
         try:
             with self.path.open("ab") as file:
                 file.write(data)
@@ -54,7 +54,7 @@ class CsvFile:
 
     def ends_with(self, record: Record) -> bool:
         with suppress(KeyError), self.path.open("rb") as file:
-            ending = b"\n" + self._layout.row(record)
+            ending = b"\n" + self._layout.rows([record])
             file.seek(max(self.receipt.size - len(ending), 0))
             return file.read() == ending
         return False

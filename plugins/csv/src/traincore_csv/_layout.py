@@ -3,15 +3,16 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
-from typing import Any
 from urllib.parse import quote
 
-import orjson  # five values a row take 1.6 µs with it and 7.1 µs with repr; both are exact
+import orjson  # as exact as repr, and rows of five values were measured four times faster
 
 from traincore import Record
 
 _OWN_COLUMNS = ("step", "epoch", "time", "phase")
 _MAX_TEMPLATES = 1024
+# A row's text with a blank for each number, and what puts the numbers in the blanks' order.
+_Template = tuple[bytes, Callable[[tuple[float, ...]], tuple[float, ...]]]
 
 _FORMULA = re.compile(r"\s*[=+\-@']")
 # Control characters, and a semicolon at which some locales' spreadsheets would start a formula.
@@ -42,26 +43,30 @@ class Layout:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = tuple(names)
-        self._templates: dict[tuple[str, ...], tuple[bytes, Callable[[list[bytes]], Any]]] = {}
+        self._templates: dict[tuple[str, ...], _Template] = {}
 
     def header(self) -> bytes:
         cells = [*map(str.encode, _OWN_COLUMNS), *(_cell(n, _OWN_COLUMNS) for n in self.names)]
         return b",".join(cells) + b"\n"
 
-    def row(self, record: Record) -> bytes:
-        """Raises `KeyError` if one of the record's names has no column."""
-        scalars = record.scalars
-        shape = (record.phase, *scalars)
-        template, in_order = self._templates.get(shape) or self._new_template(shape)
-        numbers = (record.step, record.epoch, record.time, *scalars.values())
+    def rows(self, records: Iterable[Record]) -> bytes:
+        """At least one row. Raises `KeyError` if one of the records' names has no column."""
+        templates = []
+        numbers: list[float] = []
+        for record in records:
+            scalars = record.scalars
+            shape = (record.phase, *scalars)
+            template, in_order = self._templates.get(shape) or self._new_template(shape)
+            templates.append(template)
+            numbers += in_order((record.step, record.epoch, record.time, *scalars.values()))
         text = orjson.dumps(numbers)[1:-1]
-        if b"null" in text:  # JSON has no NaN or infinity
-            cells = zip(numbers, text.split(b","), strict=True)
-            text = b",".join(repr(n).encode() if cell == b"null" else cell for n, cell in cells)
-        row: bytes = template % in_order(text.split(b","))
-        return row
+        cells = text.split(b",")
+        if b"n" in text:  # JSON has only null for NaN and the infinities
+            pairs = zip(numbers, cells, strict=True)
+            cells = [repr(number).encode() if cell == b"null" else cell for number, cell in pairs]
+        return b"".join(templates) % tuple(cells)
 
-    def _new_template(self, shape: tuple[str, ...]) -> tuple[bytes, Callable[[list[bytes]], Any]]:
+    def _new_template(self, shape: tuple[str, ...]) -> _Template:
         phase, *names = shape
         places = {name: place for place, name in enumerate(names, start=3)}
         order = [places[name] for name in self.names if name in places]
