@@ -47,4 +47,6 @@ class SinkInfo:
 
     def history(self, after: int = 0, until: int | None = None) -> Iterator[Record]:
         """Read records from the journal: by default, those kept from earlier attempts."""
-        return iter_history(self.run_folder, after=after, until=self.cut if until is None else until)
+        return iter_history(
+            self.run_folder, after=after, until=self.cut if until is None else until
+        )

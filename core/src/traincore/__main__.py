@@ -1,0 +1,3 @@
+from traincore._cli import main
+
+main(prog_name="traincore")

@@ -1,0 +1,52 @@
+"""The `traincore` command. Each subcommand is imported only when it is called."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from traincore import __version__
+from traincore._errors import TraincoreError
+from traincore._messages import redact
+from traincore._plugins.discovery import COMMANDS, Catalog
+
+# By name: the module that holds it as `command`, and its line in the help.
+_BUILT_IN = {
+    "list-plugins": ("list_plugins", "List the installed plugins, or describe one."),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*_BUILT_IN, *Catalog(COMMANDS).names})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _BUILT_IN:
+            command = import_module(f"{__name__}.{_BUILT_IN[cmd_name][0]}").command
+        elif cmd_name in (catalog := Catalog(COMMANDS)).names:
+            command = catalog.find(cmd_name).load()
+        else:
+            return None
+        if not isinstance(command, click.Command):
+            raise click.ClickException(f"The entry point {cmd_name!r} is not a click command.")
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        added = {each.name: f"From {each.origin()}." for each in Catalog(COMMANDS).installed}
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, line) for name, (_, line) in _BUILT_IN.items()])
+        if added:
+            with formatter.section("Commands from plugins"):
+                formatter.write_dl(list(added.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TraincoreError as error:
+            raise click.ClickException(redact(str(error))) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Logging, checkpoints and notifications for any PyTorch training loop."""

@@ -1,0 +1,1 @@
+"""Iterating loaders so that a pass can be taken up again at any batch."""

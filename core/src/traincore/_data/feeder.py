@@ -1,0 +1,136 @@
+"""Chooses how each loader is iterated, and says once when a resume may not be exact."""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from inspect import GEN_CREATED, getgeneratorstate, isgenerator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from traincore._data import inspection
+from traincore._data.memory import LoaderMemory, Slot
+from traincore._data.sources import Replayed, Skipped, Source, Trusted
+from traincore._data.tracked import is_trackable, tracked_workers
+from traincore._messages import OnceEach
+from traincore._signals import Signals
+from traincore._state import generators
+from traincore._state.entries import has_state_dict
+from traincore._state.keeper import Keeper
+
+
+class Feeder:
+    def __init__(
+        self, keeper: Keeper, signals: Signals, saved: Mapping[str, Any] | None, *, is_saved: bool
+    ) -> None:
+        self._is_saved = is_saved
+        self._keeper = keeper
+        self._signals = signals
+        self._resumed = saved is not None
+        self._warnings = OnceEach()
+        self._memory = LoaderMemory(saved, self.doubt)
+        self._has_looked = False
+        self._inspected: set[str] = set()
+        self._bystanders: list[tuple[weakref.ref[DataLoader[Any]], Any]] = []
+
+    def doubt(self, reason: str) -> None:
+        if self._resumed:
+            self._warnings.warn(reason, f"this resume may not be exact: {reason}.")
+
+    def look_around(self) -> None:
+        """Look, once, at what the script has built, before a resumed epoch builds more."""
+        if self._has_looked:
+            return
+        self._has_looked = True
+        self._memory.note_what_exists()
+        self._bystanders = [
+            (weakref.ref(loader), self._unkept_generators(loader))
+            for loader in inspection.live_loaders()
+            if hasattr(loader, "_iterator")
+        ]
+
+    def start(self, loader: Any, phase: str) -> Source:
+        kept = self._keeper.generators()
+        slot = self._memory.begin_pass(loader, phase, kept) if self._is_saved else None
+        source = self._source(loader, slot, phase)
+        source.start()
+        return source
+
+    def resume(self, loader: Any, saved: Mapping[str, Any]) -> Source:
+        kept = self._keeper.generators()
+        slot = self._memory.continue_pass(loader, saved["slot"], kept)
+        source = self._source(
+            loader, slot or self._memory.begin_pass(loader, "train", kept), "train"
+        )
+        source.resume(saved)
+        return source
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._memory.state_dict()
+
+    def state_of(self, source: Source) -> dict[str, Any]:
+        slots = (index for index, slot in enumerate(self._memory.slots) if slot is source.slot)
+        return source.state_dict() | {"slot": next(slots, None)}
+
+    def check_bystanders(self) -> None:
+        """Notice loaders with a memory that were iterated behind the run's back."""
+        for reference, before in self._bystanders:
+            if (loader := reference()) is not None:
+                has_strange_workers = loader._iterator is not None and not tracked_workers(loader)
+                now = self._unkept_generators(loader)
+                if has_strange_workers or any(before.get(key) != now[key] for key in now):
+                    self.doubt(
+                        "a DataLoader with persistent workers or its own generator is iterated "
+                        "where traincore cannot see it. Pass it to run.train or run.evaluate "
+                        "unwrapped, and do not iterate it before"
+                    )
+
+    def _unkept_generators(self, loader: DataLoader[Any]) -> dict[int, Any]:
+        kept = self._keeper.generators().values()
+        return {
+            id(generator): generators.get_state(generator)
+            for generator in inspection.own_generators(loader)
+            if generator not in kept and not self._memory.knows(generator)
+        }
+
+    def _source(self, loader: Any, slot: Slot | None, phase: str) -> Source:
+        kind: type[Source] = Replayed
+        if not self._is_saved:
+            kind = Source
+        elif has_state_dict(loader):
+            kind = Trusted
+        elif is_trackable(loader):
+            kind = Skipped
+        if self._resumed and kind is not Trusted and phase not in self._inspected:
+            self._inspected.add(phase)
+            if reason := self._obstacle_in(loader):
+                self.doubt(reason)
+        return kind(loader, slot, self._keeper.generators, self._signals, self.doubt)
+
+    def _obstacle_in(self, loader: Any) -> str | None:
+        has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
+        known = [*inspection.own_generators(loader)]
+        known += [] if has_workers else self._keeper.generators().values()
+        if path := inspection.private_generator(loader, known):
+            return (
+                f"{path} is a generator that is not saved. Draw from the global generators, "
+                "or, with no workers, put it in state"
+            )
+        if has_workers and not getattr(loader, "in_order", True):
+            return "the loader has in_order=False"
+        if has_workers and loader.persistent_workers:
+            if not is_trackable(loader):
+                return "the loader's persistent workers were not started by traincore"
+            if isinstance(loader.dataset, IterableDataset):
+                return "persistent workers keep copies of an IterableDataset, which are not saved"
+        if isinstance(loader, Iterator) and not _is_unstarted(loader):
+            return (
+                "the loader is an iterator, which earlier passes may have advanced. "
+                "Pass the iterable itself"
+            )
+        return None
+
+
+def _is_unstarted(iterator: object) -> bool:
+    if isgenerator(iterator):
+        return getgeneratorstate(iterator) == GEN_CREATED
+    return isinstance(iterator, enumerate | zip | map | filter)  # made afresh around a loader

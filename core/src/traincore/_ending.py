@@ -1,0 +1,65 @@
+"""Deciding how an attempt ended, while closing everything whatever raises."""
+
+import signal
+import traceback
+from collections.abc import Callable
+
+from traincore._checkpoints import Checkpoint
+from traincore._events import Outcome
+from traincore._loop.position import Position
+from traincore._messages import describe, redact, warn
+from traincore._signals import Signals
+
+
+class Ending:
+    def __init__(self, error: BaseException | None, signals: Signals) -> None:
+        self._signals = signals
+        self._users_error = error
+        self.error = None if self._is_no_failure(error) else error
+        """The first failure: the user's exception, or else one from closing."""
+
+    def attempt(self, close: Callable[[], object]) -> None:
+        try:
+            close()
+        except BaseException as error:
+            if self.error is None and not self._is_no_failure(error):
+                self.error = error
+            elif error is not self.error and error is not self._signals.raised:
+                warn(f"while closing the run: {describe(error)}")
+
+    def outcome(self, position: Position, stop: str | None, newest: Checkpoint | None) -> Outcome:
+        status, reason, trace = "completed", None, None
+        if self.error is not None:
+            status, reason = "failed", describe(self.error)
+            trace = redact("".join(traceback.format_exception(self.error)))
+        elif self._signals.received is not None:
+            status, reason = "interrupted", signal.Signals(self._signals.received).name
+        elif isinstance(self._users_error, KeyboardInterrupt):
+            status, reason = "interrupted", "KeyboardInterrupt"
+        elif stop is not None or isinstance(self._users_error, SystemExit):
+            status, reason = "stopped", "sys.exit" if stop is None else redact(stop)
+        return Outcome(
+            status,
+            step=position.step,
+            epoch=position.epoch,
+            reason=reason,
+            traceback=trace,
+            checkpoint=newest,
+        )
+
+    def to_raise(self) -> BaseException | None:
+        """What `__exit__` raises in place of the user's exception, or of none."""
+        if self.error is not None:
+            return None if self.error is self._users_error else self.error
+        if self._signals.received is not None and self._signals.raised is None:
+            return self._signals.exception()
+        if self._signals.hurried and self._users_error is not self._signals.raised:
+            return self._signals.raised
+        return None
+
+    def _is_no_failure(self, error: BaseException | None) -> bool:
+        if error is None or error is self._signals.raised or isinstance(error, KeyboardInterrupt):
+            return True
+        if isinstance(error, RuntimeError) and "DataLoader worker" in str(error):
+            return self._signals.received is not None  # in a loader that the run never saw
+        return isinstance(error, SystemExit) and not error.code

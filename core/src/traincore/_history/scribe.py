@@ -1,0 +1,141 @@
+"""The thread between training and everything that records it.
+
+It numbers the drafts, waits for values that are still on a device, appends to the journal, and
+only then hands the records to the sinks, so that a sink can always read back what it missed.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from types import MappingProxyType
+
+from traincore._events import Event
+from traincore._history.draft import Draft
+from traincore._history.writer import Journal
+from traincore._loop.means import means_of_entries
+from traincore._records import NO_MEDIA, Media, Record
+from traincore._sinks.fanout import Fanout
+
+TICK = 0.25
+_FRAME_RECORDS = 1024
+_WAKE_AT_MEDIA_BYTES = 16 << 20
+_MAX_BACKLOG = 100_000
+
+
+class Scribe:
+    def __init__(
+        self,
+        journal: Journal,
+        sinks: Fanout,
+        *,
+        last_number: int,
+        progress: Callable[[], Event | None],
+        on_error: Callable[[], None],
+    ) -> None:
+        self.last_number = last_number
+        """The number of the last record handed over, which may not be written yet."""
+        self._written = last_number
+        self._journal = journal
+        self._sinks = sinks
+        self._progress = progress
+        self._on_error = on_error
+        self._error: Exception | None = None
+        self._queue: deque[Draft | Event | Future[None]] = deque()
+        self._media_bytes = 0
+        self._news = threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="traincore-history", daemon=True)
+        self._thread.start()
+
+    def write(self, draft: Draft) -> None:
+        self._queue.append(draft)
+        self.last_number += 1
+        if media := draft[5]:
+            self._media_bytes += sum(value.nbytes for value in media.values())
+            if self._media_bytes > _WAKE_AT_MEDIA_BYTES:  # on to the sinks' bounded queues
+                self._media_bytes = 0
+                self._news.set()
+        if len(self._queue) > _MAX_BACKLOG:  # the disk has stalled, and the history must not drop
+            self.sync().result()
+
+    def announce(self, event: Event, *, at_once: bool = False) -> None:
+        """Queue an event for the sinks, from any thread."""
+        self._queue.append(event)
+        if at_once:
+            self._news.set()
+
+    def sync(self) -> Future[None]:
+        """A future that is done when all that was handed over so far is on disk."""
+        done: Future[None] = Future()
+        self._queue.append(done)
+        self._news.set()
+        return done
+
+    def raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def close(self) -> None:
+        self.sync()
+        self._closing = True
+        self._news.set()
+        self._thread.join()
+        self._journal.close()
+
+    def _run(self) -> None:
+        while True:
+            self._news.wait(TICK)
+            self._news.clear()
+            was_closing = self._closing
+            self._drain()
+            if was_closing:
+                return
+
+    def _drain(self) -> None:
+        progress = self._progress()
+        drafts: list[Draft] = []
+        count = len(self._queue)
+        for _ in range(count):
+            item = self._queue.popleft()
+            if type(item) is tuple:
+                drafts.append(item)
+                if len(drafts) < _FRAME_RECORDS:
+                    continue
+            self._guarded(self._record, drafts)
+            drafts = []
+            if isinstance(item, Event):
+                self._sinks.put_event(item)
+                progress = None  # it may be about a pass that has ended since
+            elif isinstance(item, Future):
+                self._guarded(self._journal.sync)
+                item.set_exception(self._error) if self._error else item.set_result(None)
+        self._guarded(self._record, drafts)
+        if progress is not None:
+            self._sinks.put_event(progress)
+        if count or progress:
+            self._sinks.wake()
+
+    def _record(self, drafts: list[Draft]) -> None:
+        records = []
+        media: dict[int, dict[str, Media]] = {}
+        number = self._written
+        for step, epoch, time, phase, entries, by_name in drafts:
+            number += 1
+            values = MappingProxyType(means_of_entries(entries))
+            records.append(Record(number, step, epoch, time, phase, values, NO_MEDIA))
+            if by_name:
+                media[number] = by_name
+        if records:
+            self._written = number
+            self._journal.append(records)
+            self._sinks.put_records(records, media)
+
+    def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
+        """After a failure only events get through, and the run fails at its next boundary."""
+        if self._error is None:
+            try:
+                work(*arguments)
+            except Exception as error:
+                self._error = error
+                self._on_error()

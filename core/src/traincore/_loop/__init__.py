@@ -1,0 +1,1 @@
+"""The training loop: its position, what it logs, and its boundaries."""

@@ -1,0 +1,335 @@
+"""The loop's three generators: epochs, a training pass and an evaluation pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from traincore._data.feeder import Feeder
+from traincore._data.groups import with_group_sizes
+from traincore._data.sources import Source
+from traincore._data.tracked import without_persistence
+from traincore._events import Event, PassEnded, PassStarted
+from traincore._loop.approach import Approach
+from traincore._loop.boundaries import Boundaries
+from traincore._loop.means import PhaseMetrics
+from traincore._loop.nesting import Level, Nesting
+from traincore._loop.position import Pass, Position
+from traincore._loop.recorder import Recorder
+from traincore._loop.requests import Requests
+from traincore._messages import OnceEach
+from traincore._plugins.hooks import Hooks
+from traincore._state.keeper import Keeper
+
+if TYPE_CHECKING:
+    from traincore._run import Run
+
+T = TypeVar("T")
+
+
+@dataclass
+class Trail:
+    """The landmarks by which a resumed script finds the checkpoint's position again."""
+
+    next_epoch: int = 0
+    loops: int = 0
+    """How many calls of `epochs` have begun."""
+    left_loops: dict[int, int] = field(default_factory=dict)
+    """Those that were left with `break`, each with the epoch that came next."""
+    passes: int = 0
+    """How many training passes have begun in this epoch."""
+    epoch_step: int = 0
+    epoch_generators: dict[str, Any] = field(default_factory=dict)
+    """The generators at the start of this epoch."""
+    pass_generators: dict[str, Any] = field(default_factory=dict)
+    """The generators at the end of the latest training pass."""
+
+
+@dataclass
+class Loop:
+    run: Run
+    hooks: Hooks
+    position: Position
+    requests: Requests
+    recorder: Recorder
+    keeper: Keeper
+    feeder: Feeder
+    boundaries: Boundaries
+    announce: Callable[[Event], None]
+    approach: Approach | None
+    """Set from a resume until the checkpoint's position is reached."""
+
+    def __post_init__(self) -> None:
+        self.nesting = Nesting()
+        self._trail = Trail()
+        self._training: tuple[Pass, Source] | None = None
+        self._pass_was_cut = False
+        self._warnings = OnceEach()
+
+    def state_dict(self, *, ends_epoch: bool) -> dict[str, Any]:
+        state = {"trail": dict(vars(self._trail)), "loaders": self.feeder.state_dict()}
+        if ends_epoch or self._training is None:
+            return state
+        current, source = self._training
+        return state | {
+            "done": current.done,
+            "source": self.feeder.state_of(source),
+            "recorder": self.recorder.state_dict(),
+        }
+
+    def epochs(self, count: int) -> Iterator[int]:
+        self.nesting.make_room_for(Level.EPOCH)
+        trail = self._trail
+        trail.loops += 1
+        if not self._pass_finished_epochs(count, trail.loops):
+            return
+        self.position.epochs_asked = count
+        while trail.next_epoch < count and not self.boundaries.halted:
+            with self._epoch(is_last=trail.next_epoch + 1 == count, loop=trail.loops):
+                yield self.position.epoch
+        self.position.epochs_asked = None
+
+    def train(self, loader: Iterable[T], accumulate: int, length: int | None) -> Iterator[T]:
+        self.nesting.make_room_for(Level.TRAINING)
+        if self.position.in_epoch:
+            yield from self._training_pass(loader, accumulate, length)
+        elif self._is_new_epoch():
+            with self._epoch(is_last=True, loop=None):  # nothing tells whether another follows
+                yield from self._training_pass(loader, accumulate, length)
+
+    def evaluate(self, loader: Iterable[T], name: str, length: int | None) -> Iterator[T]:
+        self.nesting.make_room_for(Level.EVALUATION)
+        run, hooks, outputs = self.run, self.hooks, self.run.outputs
+        undo = self.approach.repeat_evaluation() if self.approach else None
+        outer_outputs = dict(outputs)
+        outputs.clear()
+        current, source = Pass(name, length), None
+
+        def end(*, early: bool = False) -> None:
+            if early and source is not None:
+                source.leave()
+            hooks.on_evaluation_finishing(run=run)
+            self._announce(PassEnded, current)
+            hooks.on_evaluation_end(run=run, metrics=self.recorder.end_evaluation())
+            self._close_pass()
+            outputs.update(outer_outputs)
+            if undo is not None:
+                undo()
+
+        self.recorder.start_evaluation(name)
+        self._open_pass(current)
+        with self.nesting.open(Level.EVALUATION, partial(end, early=True)) as frame:
+            hooks.on_evaluation_start(run=run)
+            if self.approach is None:
+                source = self.feeder.start(loader, name)
+            for batch in source.batches() if source else without_persistence(loader):
+                current.batch = current.done
+                hooks.on_batch_start(run=run, batch=batch)
+                yield batch
+                self.nesting.return_to(frame)
+                hooks.on_batch_end(run=run, batch=batch)
+                outputs.clear()
+                current.done += 1
+        end()
+
+    def finish(self) -> None:
+        """The user's code has ended, and not by an exception."""
+        self.nesting.make_room_for(Level.EPOCH)
+        if self.approach is not None:
+            self.approach.give_up()
+
+    def _steps(
+        self, current: Pass, batches: Iterator[tuple[T, int]], end_early: Callable[[], None]
+    ) -> Iterator[T]:
+        run, hooks, outputs = self.run, self.hooks, self.run.outputs
+        position, recorder, boundaries = self.position, self.recorder, self.boundaries
+        frames, requests = self.nesting.frames, self.requests
+        left_in_group = 0
+        with self.nesting.open(Level.TRAINING, end_early) as frame:
+            for batch, group_size in batches:
+                current.batch = current.done
+                if left_in_group:
+                    left_in_group -= 1
+                    current.should_step = not left_in_group
+                else:
+                    left_in_group = group_size - 1
+                    current.should_step, current.group_size = not left_in_group, group_size
+                    position.step += 1
+                    hooks.on_step_start(run=run)
+                hooks.on_batch_start(run=run, batch=batch)
+                yield batch
+                if not frames or frames[-1] is not frame:
+                    self.nesting.return_to(frame)
+                hooks.on_batch_end(run=run, batch=batch)
+                outputs.clear()
+                current.done += 1
+                if left_in_group:
+                    continue
+                hooks.on_step_end(run=run, metrics=PhaseMetrics("train", recorder.training.entries))
+                if frames[-1] is not frame:
+                    self.nesting.return_to(frame)
+                recorder.end_step()
+                if requests.due or position.step >= boundaries.last_step:
+                    boundaries.cross(ends_epoch=False)
+                    if boundaries.halted:
+                        break
+
+    def _training_pass(
+        self, loader: Iterable[T], accumulate: int, length: int | None
+    ) -> Iterator[T]:
+        opened = self._open_training(loader, length)
+        if opened is None:
+            return
+        current, source = self._training = opened
+        expected = max((length or 0) - current.done, 0)
+        batches = with_group_sizes(source.batches(), accumulate, expected, self._warn_of_read_ahead)
+
+        def end(*, early: bool) -> None:
+            if early:
+                source.leave()
+            self.recorder.end_step()  # what a step logged before it was left
+            self._announce(PassEnded, current)
+            self.recorder.end_training()
+            self._close_pass()
+            self._training = None
+            self._trail.pass_generators = self.keeper.capture_generators()
+
+        yield from self._steps(current, batches, partial(end, early=True))
+        self._pass_was_cut = self.boundaries.halted
+        if current.done and length and current.done != length and not self._pass_was_cut:
+            self._warn_of_wrong_length(current, accumulate)
+        end(early=False)
+
+    def _open_training(self, loader: object, length: int | None) -> tuple[Pass, Source] | None:
+        """Returns None if the pass has nothing to yield."""
+        self._trail.passes += 1
+        approach = self.approach
+        if approach is not None and self._trail.passes < approach.saved["trail"]["passes"]:
+            self.keeper.restore_generators(approach.saved["trail"]["pass_generators"])
+            return None
+        if approach is None and self.boundaries.halted:
+            return None
+        self.recorder.start_training()
+        current = Pass("train", length)
+        if approach is None:
+            source = self.feeder.start(loader, "train")
+        else:
+            self._arrive(approach)
+            self.recorder.load_state_dict(approach.saved["recorder"])
+            if self.boundaries.halted:
+                self._pass_was_cut = True
+                self.recorder.end_training()
+                return None
+            current.done = approach.saved["done"]
+            source = self.feeder.resume(loader, approach.saved["source"])
+            if source.replays:
+                approach.undo()
+        self._open_pass(current)
+        return current, source
+
+    @contextmanager
+    def _epoch(self, *, is_last: bool, loop: int | None) -> Iterator[None]:
+        def end_early() -> None:
+            if loop is not None:
+                self._trail.left_loops[loop] = self._trail.next_epoch
+            self.position.epochs_asked = None
+            self._close_epoch()
+
+        self._open_epoch()
+        with self.nesting.open(Level.EPOCH, end_early) as frame:
+            self.hooks.on_epoch_start(run=self.run)
+            yield
+            self.nesting.return_to(frame)
+            if self.approach is not None:
+                self.feeder.doubt(
+                    "the epoch ended before the pass in which the checkpoint was saved"
+                )
+                self._arrive(self.approach)
+            if not self.boundaries.halted:
+                self.hooks.on_epoch_end(run=self.run, metrics=self.recorder.epoch_metrics())
+                self.nesting.return_to(frame)
+        self._close_epoch()
+        if not self.boundaries.halted:
+            self.boundaries.cross(ends_epoch=True, is_last=is_last)
+
+    def _open_epoch(self) -> None:
+        position, trail = self.position, self._trail
+        self.recorder.reset_metric_objects()
+        if self.approach is not None:
+            saved = self.approach.saved["trail"]
+            position.step = saved["epoch_step"]
+            self.keeper.restore_generators(saved["epoch_generators"])
+        position.epoch, position.in_epoch = trail.next_epoch, True
+        trail.next_epoch, trail.passes, trail.epoch_step = position.epoch + 1, 0, position.step
+        trail.epoch_generators = self.keeper.capture_generators()
+        self._pass_was_cut = False
+        self.recorder.start_epoch()
+
+    def _close_epoch(self) -> None:
+        self.recorder.end_epoch(was_cut=self._pass_was_cut)
+        self.position.in_epoch = False
+        self.feeder.check_bystanders()
+
+    def _pass_finished_epochs(self, count: int, loop: int) -> bool:
+        """Move past the epochs that were done before. Returns whether this loop has any more."""
+        approach, trail = self.approach, self._trail
+        if approach is None:
+            self.boundaries.stop_if_asked()
+            return True
+        self.feeder.look_around()
+        target, left_loops = approach.snapshot, approach.saved["trail"]["left_loops"]
+        if loop in left_loops:
+            approach.repeat_from_here()
+            trail.next_epoch = trail.left_loops[loop] = left_loops[loop]
+            return False
+        trail.next_epoch = max(trail.next_epoch, min(count, target.epoch + target.ends_epoch))
+        if target.ends_epoch and count > target.epoch:
+            self._arrive(approach)
+        else:
+            approach.repeat_from_here()
+        return True
+
+    def _is_new_epoch(self) -> bool:
+        """Whether a pass outside `epochs` is still to be run."""
+        approach, epoch = self.approach, self._trail.next_epoch
+        self._pass_finished_epochs(epoch + 1, loop=0)
+        if approach is not None and self.approach is approach and epoch < approach.snapshot.epoch:
+            self.keeper.restore_generators(approach.saved["trail"]["pass_generators"])
+        return self._trail.next_epoch == epoch and not self.boundaries.halted
+
+    def _arrive(self, approach: Approach) -> None:
+        self.approach = None
+        self.position.step = approach.snapshot.step
+        self._trail.pass_generators = approach.saved["trail"]["pass_generators"]
+        approach.arrive()
+        self.boundaries.stop_if_asked()
+
+    def _open_pass(self, current: Pass) -> None:
+        self._announce(PassStarted, current)
+        self.position.passes += (current,)
+
+    def _close_pass(self) -> None:
+        self.run.outputs.clear()
+        self.position.ended, self.position.passes = self.position.current, self.position.passes[:-1]
+
+    def _announce(self, kind: type[PassStarted | PassEnded], about: Pass) -> None:
+        if self.approach is None:
+            self.announce(self.position.news(kind, about))  # type: ignore[type-var]
+
+    def _warn_of_read_ahead(self) -> None:
+        self._warnings.warn(
+            "read ahead",
+            "the loader's length is unknown, so accumulate= fetches each group of batches ahead, "
+            "which can reorder random draws. Pass length= to run.train to avoid that.",
+        )
+
+    def _warn_of_wrong_length(self, current: Pass, accumulate: int) -> None:
+        if accumulate > 1:
+            self._warnings.warn(
+                "length",
+                f"the loader gave {current.done} batches, not {current.length}, so the last "
+                "groups of accumulate= were of the wrong size. Pass the true length= to run.train.",
+            )

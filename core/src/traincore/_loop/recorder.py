@@ -1,0 +1,246 @@
+"""From calls of `log` to records: which scope a value belongs to, and when a scope closes."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from traincore._errors import LogError, suggest
+from traincore._history.draft import Draft
+from traincore._loop.means import Entry, Means, PhaseMetrics, means_of
+from traincore._loop.metric_objects import MetricObjects, batch_numbers, numbers_of
+from traincore._loop.position import Position
+from traincore._loop.values import (
+    MAX_NAMES,
+    Value,
+    check_name,
+    is_metric_object,
+    take_number,
+    take_weight,
+)
+from traincore._records import Media
+
+_NUMBER_TYPES_SEEN: set[type] = set()
+
+
+class Scope:
+    """What has been logged towards one record."""
+
+    __slots__ = ("entries", "means", "media", "metric_objects", "phase")
+
+    def __init__(self, phase: str, metric_objects: MetricObjects | None = None) -> None:
+        self.phase = phase
+        self.entries: list[Entry] = []
+        self.means = Means()
+        self.media: dict[str, Media] = {}
+        self.metric_objects = metric_objects
+
+
+class Recorder:
+    def __init__(
+        self,
+        position: Position,
+        write: Callable[[Draft], None],
+    ) -> None:
+        self.write = write
+        self.metrics = LatestMetrics(self)
+        self.latest: dict[str, dict[str, list[Entry]]] = {}
+        self.training = Scope("train", MetricObjects())
+        self._position = position
+        self._epoch = Scope("epoch")
+        self._training_results: dict[str, float] = {}
+        self._scopes = [Scope("run")]
+        self._names: set[str] = set()
+        self._to_reset: list[Any] = []
+
+    def log(self, values: Mapping[str, object], weight: Any) -> None:
+        if type(values) is not dict and not hasattr(values, "items"):
+            raise LogError(
+                f"log takes a mapping such as {{'loss': loss}}, not {type(values).__name__}."
+            )
+        if type(weight) is not int or weight < 0:
+            weight = take_weight(weight)
+        numbers: dict[str, Value] = {}
+        others: dict[str, object] = {}
+        for name, value in values.items():
+            if name not in self._names:
+                self._admit(name)
+            if type(value) is float:
+                numbers[name] = value
+            elif type(value) not in _NUMBER_TYPES_SEEN and _is_no_number(value):
+                others[name] = value
+            else:
+                numbers[name] = take_number(name, value)
+        scope = self._scopes[-1]
+        if others:
+            self._take_others(scope, others, numbers)
+        if scope is self.training:
+            if numbers:
+                scope.entries.append((numbers, weight))
+        elif scope.phase == "run":
+            self._finish(scope, [(numbers, weight)])
+        else:
+            scope.means.extend([(numbers, weight)])
+            if scope is self._epoch:
+                self._publish("epoch", [(numbers, weight)])
+
+    def start_epoch(self) -> None:
+        self._epoch = Scope("epoch")
+        self.training.means = Means()
+        self._training_results = {}
+        self._scopes.append(self._epoch)
+
+    def epoch_metrics(self) -> PhaseMetrics:
+        entries = self._epoch_entries()
+        self._publish("epoch", entries)
+        return PhaseMetrics("epoch", entries)
+
+    def end_epoch(self, *, was_cut: bool = False) -> None:
+        """An epoch that was cut short makes a record only so as not to lose what was logged."""
+        self._scopes.pop()
+        if not was_cut or self._epoch.media or self._epoch.means.totals():
+            self._finish(self._epoch, self._epoch_entries())
+
+    def start_training(self) -> None:
+        self.reset_metric_objects()
+        self.training.metric_objects = MetricObjects()
+        self._scopes.append(self.training)
+
+    def end_step(self) -> None:
+        scope = self.training
+        entries, scope.entries = scope.entries, []
+        if entries:
+            scope.means.extend(entries)
+        self._finish(scope, entries)
+
+    def end_training(self) -> None:
+        self._scopes.pop()
+        self._training_results |= self._compute(self.training)
+        self.training.metric_objects = MetricObjects()
+        self.epoch_metrics()
+
+    def start_evaluation(self, name: str) -> None:
+        self.reset_metric_objects()
+        self._scopes.append(Scope(name, MetricObjects()))
+
+    def end_evaluation(self) -> PhaseMetrics:
+        scope = self._scopes.pop()
+        entries: list[Entry] = [(means_of(scope.means.totals()) | self._compute(scope), 1)]
+        self._finish(scope, entries)
+        return PhaseMetrics(scope.phase, entries)
+
+    def reset_metric_objects(self) -> None:
+        """Put off until now, so that the user can still compute them just after their pass."""
+        while self._to_reset:
+            self._to_reset.pop().reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        assert self.training.metric_objects is not None
+        return {
+            "training": self.training.means.totals(),
+            "between_passes": self._epoch.means.totals(),
+            "training_results": self._training_results,
+            "metric_objects": self.training.metric_objects.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.training.means = Means(state["training"])
+        self._epoch.means = Means(state["between_passes"])
+        self._training_results = dict(state["training_results"])
+        self.training.metric_objects = MetricObjects(state["metric_objects"])
+
+    def load_latest(self, metrics: Mapping[str, float]) -> None:
+        self.latest = {}
+        for full_name, value in metrics.items():
+            phase, _, name = full_name.partition("/")
+            self._publish(phase, [({name: value}, 1)])
+
+    def _admit(self, name: str) -> None:
+        check_name(name)
+        if len(self._names) >= MAX_NAMES:
+            raise LogError(
+                f"Cannot log {name!r}: a run may use {MAX_NAMES:,} names. "
+                "Keep steps and ids out of names, or log a traincore.Table."
+            )
+        self._names.add(name)
+
+    def _take_others(self, scope: Scope, others: dict[str, Any], numbers: dict[str, Value]) -> None:
+        for name, value in others.items():
+            if isinstance(value, Media):
+                scope.media[name] = value
+            elif scope.metric_objects is None:
+                numbers |= numbers_of(name, value.compute())
+            else:
+                if scope is self.training:
+                    numbers |= batch_numbers(name, value)
+                scope.metric_objects.add(name, value)
+
+    def _compute(self, scope: Scope) -> dict[str, float]:
+        assert scope.metric_objects is not None
+        self._to_reset += scope.metric_objects.by_name.values()
+        return scope.metric_objects.compute()
+
+    def _epoch_entries(self) -> list[Entry]:
+        training = means_of(self.training.means.totals())
+        between_passes = means_of(self._epoch.means.totals())
+        return [(training | self._training_results | between_passes, 1)]
+
+    def _finish(self, scope: Scope, entries: list[Entry]) -> None:
+        media = None
+        if scope.media:
+            media, scope.media = scope.media, {}
+        elif not entries or not entries[0][0]:
+            return
+        self._publish(scope.phase, entries)
+        position = self._position
+        self.write((position.step, position.epoch, time.time(), scope.phase, entries, media))
+
+    def _publish(self, phase: str, entries: list[Entry]) -> None:
+        latest = self.latest.setdefault(phase, {})
+        for numbers, _ in entries:
+            for name in numbers:
+                latest[name] = entries
+
+
+def _is_no_number(value: object) -> bool:
+    if isinstance(value, Media) or is_metric_object(value):
+        return True
+    _NUMBER_TYPES_SEEN.add(type(value))  # these checks cost more than all the rest of `log`
+    return False
+
+
+class LatestMetrics(Mapping[str, float]):
+    """The latest value of every metric, by full name, with those of the open step."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __getitem__(self, full_name: str) -> float:
+        if (metrics := self._holder_of(full_name)) is None:
+            raise KeyError(
+                f"{full_name!r} has not been logged.{suggest(str(full_name), self)} "
+                f"These have: {', '.join(self) or 'none'}."
+            )
+        return metrics[full_name]
+
+    def __contains__(self, full_name: object) -> bool:
+        return self._holder_of(full_name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        closed = [f"{p}/{name}" for p, names in self._recorder.latest.items() for name in names]
+        return iter(
+            dict.fromkeys([*closed, *PhaseMetrics("train", self._recorder.training.entries)])
+        )
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _holder_of(self, full_name: object) -> PhaseMetrics | None:
+        phase, _, name = str(full_name).partition("/")
+        open_step = self._recorder.training.entries if phase == "train" else []
+        if any(name in numbers for numbers, _ in open_step):
+            return PhaseMetrics(phase, open_step)
+        entries = self._recorder.latest.get(phase, {}).get(name)
+        return None if entries is None else PhaseMetrics(phase, entries)

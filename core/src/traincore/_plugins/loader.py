@@ -1,0 +1,131 @@
+"""From what the user named to configured, checked plugins."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from traincore._errors import ConfigError, TraincoreError
+from traincore._messages import describe, warn
+from traincore._plugins import config
+from traincore._plugins.discovery import DEFAULT_PLUGINS, FIRST_PARTY, Catalog, Installed
+from traincore._plugins.options import Setting, accept_settings, options_of
+from traincore._plugins.plugin import Plugin, check_plugin
+
+PluginChoice = Sequence[object] | Mapping[str, object] | None
+
+
+def load_plugins(
+    choice: PluginChoice, config_file: str | os.PathLike[str] | None = None
+) -> list[Plugin]:
+    """The plugins of a run: those chosen or the defaults, as the environment amends them."""
+    catalog = Catalog()
+    if choice is None:
+        choice = [name for name in DEFAULT_PLUGINS if name in catalog.names]
+    named = _by_name(choice, catalog)
+    named |= {name: {} for name in config.names_in("TRAINCORE_PLUGINS") if name not in named}
+    disabled = config.names_in("TRAINCORE_DISABLE")
+    from_file = config.file_settings(config_file)
+
+    known = {*catalog.names, *FIRST_PARTY, *named}
+    config.check_environment(known)
+    for source, names in (("TRAINCORE_DISABLE", disabled), ("The config file", from_file)):
+        for name in set(names) - known:
+            raise ConfigError(f"{source} names {name!r}. {catalog.explain_missing(name)}")
+    for name in from_file:
+        if name not in named and name not in disabled:
+            warn(f"the config file has options for {name!r}, which is off. Name it to turn it on.")
+
+    plugins = [
+        build_plugin(catalog.find(name), from_file.get(name, {}), given)
+        if isinstance(given, Mapping)
+        else _adopt(name, given)
+        for name, given in named.items()
+        if name not in disabled
+    ]
+    if len(stores := [plugin.name for plugin in plugins if plugin.is_in("store")]) > 1:
+        raise ConfigError(f"{' and '.join(stores)} all store checkpoints. Turn on only one.")
+    return plugins
+
+
+def build_plugin(
+    installed: Installed, from_file: Mapping[str, Setting], from_python: Mapping[str, object]
+) -> Plugin:
+    name, factory = installed.name, installed.load()
+    options = options_of(factory)
+    in_python = {option: Setting(value, "plugins=") for option, value in from_python.items()}
+    values: dict[str, object] = {}
+    for settings in (from_file, in_python, config.environment_settings(name)):
+        values |= accept_settings(name, options, settings)
+    for option in options.values():
+        if option.default is dataclasses.MISSING and option.name not in values:
+            raise ConfigError(
+                f"Plugin {name!r} needs the option {option.name!r}. Set it in plugins=, in the "
+                f"config file, or as {config.variable_stem(name)}__{option.name.upper()}."
+            )
+    return check_plugin(name, installed.make(factory, values), installed.origin())
+
+
+def validate(plugin: Plugin) -> None:
+    try:
+        getattr(plugin.instance, "validate", lambda: None)()
+    except TraincoreError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"Plugin {plugin.name!r} is not ready: {describe(error)}") from None
+
+
+def _adopt(name: str, instance: object) -> Plugin:
+    if isinstance(instance, type):
+        raise ConfigError(f"plugins= holds the class {instance.__name__}. Pass an instance of it.")
+    if isinstance(instance, bool | int | float | str | list | tuple):
+        raise ConfigError(
+            f"plugins= gives {name!r} a {type(instance).__name__}. "
+            "Give it a mapping of options ({} for the defaults), or an instance."
+        )
+    options = options_of(type(instance))
+    # Only declared options: a dataclass's other fields are its own affair.
+    current = {
+        option.name: Setting(getattr(instance, option.name), "its constructor")
+        for option in options.values()
+        if option.help or option.secret
+    }
+    accept_settings(name, options, current)
+    for option, value in accept_settings(name, options, config.environment_settings(name)).items():
+        object.__setattr__(instance, option, value)
+    return check_plugin(name, instance)
+
+
+def _by_name(choice: object, catalog: Catalog) -> dict[str, object]:
+    named: dict[str, object] = {}
+    for name, given in _entries(choice):
+        if name is None:
+            if any(given is other for other in named.values()):
+                raise ConfigError(f"plugins= holds one {type(given).__name__} twice. Remove one.")
+            name = stem = catalog.name_of(given) or type(given).__name__
+            twins = 1
+            while name in named:
+                twins += 1
+                name = f"{stem}-{twins}"
+        elif not isinstance(name, str):
+            raise ConfigError(f"plugins= has the key {name!r}. Its keys are plugins' names.")
+        elif name in named:
+            raise ConfigError(f"plugins= names {name!r} twice. Remove one.")
+        named[name] = {} if given is None else given
+    return named
+
+
+def _entries(choice: object) -> Iterator[tuple[Any, object]]:
+    if isinstance(choice, Mapping):
+        yield from choice.items()
+    elif isinstance(choice, Sequence) and not isinstance(choice, str):
+        for item in choice:
+            if isinstance(item, Mapping):
+                yield from item.items()
+            else:
+                yield (item, {}) if isinstance(item, str) else (None, item)
+    else:
+        raise ConfigError(
+            f"plugins= is a {type(choice).__name__}. "
+            "Pass a list of names and instances, or a mapping of name to options."
+        )

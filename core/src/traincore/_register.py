@@ -1,0 +1,64 @@
+"""Keeping `run.json` up to date as attempts start and end."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from traincore._events import Outcome
+from traincore._folder import RunInfo, this_process, write_run_file
+from traincore._history.lineage import latest_attempt
+from traincore._origin import Origin
+from traincore._provenance import provenance
+
+
+class Register:
+    def __init__(self, folder: Path, earlier: RunInfo | None, origin: Origin | None) -> None:
+        inherited_id = origin.snapshot.run_id if origin and origin.is_own else None
+        self._folder = folder
+        self._origin = origin
+        self._info = earlier or RunInfo(id=inherited_id or uuid.uuid4().hex[:16], status="running")
+        self.run_id = self._info.id
+        numbers = [attempt.get("number", 0) for attempt in self._info.attempts]
+        if origin and origin.is_own:
+            numbers.append(origin.snapshot.internal["attempt"])
+        self.attempt: int = max([latest_attempt(folder), *numbers]) + 1
+
+    def start(self, hparams: dict[str, Any], plugins: Sequence[str], store: str | None) -> None:
+        # The folder is locked, so an attempt with no outcome is dead.
+        earlier = [{**a, "outcome": a.get("outcome") or "killed"} for a in self._info.attempts]
+        origin = self._origin
+        attempt = {
+            "number": self.attempt,
+            "start": _now(),
+            "end": None,
+            "outcome": None,
+            "reason": None,
+            "step": origin.checkpoint.step if origin else 0,
+            "resumed_from": str(origin.checkpoint.path) if origin else None,
+            "plugins": list(plugins),
+            **this_process(),
+            **provenance(),
+        }
+        store = store or self._info.store
+        self._write(status="running", hparams=hparams, store=store, attempts=[*earlier, attempt])
+
+    def end(self, outcome: Outcome) -> None:
+        *earlier, attempt = self._info.attempts
+        ending = {
+            "end": _now(),
+            "outcome": str(outcome),
+            "reason": outcome.reason,
+            "step": outcome.step,
+        }
+        self._write(status=str(outcome), attempts=[*earlier, attempt | ending])
+
+    def _write(self, **changes: Any) -> None:
+        self._info = replace(self._info, **changes)
+        write_run_file(self._folder, self._info)
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

@@ -1,0 +1,186 @@
+"""One sink's thread: it delivers from the inbox, retries what fails, and keeps to the deadline."""
+
+import json
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from traincore._errors import HistoryError
+from traincore._events import Event, Outcome
+from traincore._files import write_atomically
+from traincore._history.lineage import Span, lineage, shared_length
+from traincore._history.reader import Reader
+from traincore._messages import describe, warn
+from traincore._plugins.hooks import Hooks
+from traincore._plugins.plugin import Plugin
+from traincore._sinks.inbox import Inbox
+from traincore._sinks.info import SinkInfo
+
+FIRST_PAUSE = 0.25
+LONGEST_PAUSE = 30.0
+_FLUSH_INTERVAL = 1.0
+_EVENT_TRIES = 5
+_CLOSING_TRIES = 3
+_SHARE_KEPT_FOR_CLOSING = 0.25  # of the deadline, so that a slow sink still hears the outcome
+
+T = TypeVar("T")
+
+
+class _GaveUpError(Exception):
+    """The run is closing, and the sink is out of time or tries."""
+
+
+class Worker:
+    def __init__(
+        self, plugin: Plugin, info: SinkInfo, spans: list[Span], on_error: Callable[[], None]
+    ) -> None:
+        self.name = plugin.name
+        self.inbox = Inbox(Reader(info.run_folder, spans), info.cut)
+        self.first_error: BaseException | None = None
+        self._hooks = Hooks([plugin])
+        self._info = replace(info, time_left=self._time_left)
+        self._spans = spans
+        self._on_error = on_error
+        self._cursor_file = info.folder.with_name(f"{info.folder.name}.json")
+        self._delivered = 0
+        self._failures = self._closing_failures = 0
+        self._last_error = ""
+        self._outcome: Outcome | None = None
+        self._deadline = self._last_call = math.inf
+        self._news, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, name=f"traincore-{self.name}", daemon=True
+        )
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def close(self, outcome: Outcome, timeout: float) -> None:
+        self._outcome = outcome
+        self._deadline = time.monotonic() + timeout
+        self._last_call = self._deadline - timeout * _SHARE_KEPT_FOR_CLOSING
+        self._closing.set()
+        self._news.set()
+
+    def join(self) -> bool:
+        """Wait until the deadline at most. Returns whether the sink closed."""
+        self._thread.join(min(self._time_left() or 0.0, threading.TIMEOUT_MAX))
+        return not self._thread.is_alive()
+
+    def summary(self) -> str | None:
+        """What went wrong with this sink, if anything did."""
+        behind = self.inbox.last_number - self._delivered
+        lost_media = self.inbox.lost_media + self.inbox.waiting_media
+        facts = {
+            "did not close by the deadline (close_timeout)": self._thread.is_alive(),
+            f"failed {self._failures} time(s), last with {self._last_error}": self._failures,
+            f"is {behind} record(s) behind, and will catch up at the next start": behind > 0,
+            f"lost {lost_media} media value(s)": lost_media,
+            f"missed {self.inbox.lost_events} event(s)": self.inbox.lost_events,
+        }
+        told = [fact for fact, holds in facts.items() if holds]
+        return f"sink {self.name!r} {'; '.join(told)}." if told else None
+
+    def _time_left(self) -> float | None:
+        return max(self._deadline - time.monotonic(), 0.0) if self._closing.is_set() else None
+
+    def _run(self) -> None:
+        try:
+            self._persist(self._open)
+        except _GaveUpError:
+            return
+        with suppress(_GaveUpError):
+            while not self._closing.is_set():
+                self._deliver_round()
+                self._news.wait(_FLUSH_INTERVAL)
+                self._news.clear()
+            self._deliver_round()
+        # Past the deadline the folder is unlocked, so a sink that wakes up late must do no more.
+        if self._outcome is not None and self._time_left():
+            try:
+                self._hooks.close_sink(outcome=self._outcome)
+            except BaseException as error:
+                self._note(error)
+
+    def _open(self) -> None:
+        self._info.folder.mkdir(parents=True, exist_ok=True)
+        delivered = self._read_cursor()
+        has = self._hooks.open_sink(info=replace(self._info, delivered=delivered))
+        if type(has) is int:
+            delivered = min(max(has, 0), self._info.cut)
+        self._delivered = self.inbox.taken = delivered
+
+    def _deliver_round(self) -> None:
+        """Deliver what is waiting, for a second at most unless the run is closing, then flush."""
+        ends = time.monotonic() + _FLUSH_INTERVAL
+        while (delivery := self._persist(self.inbox.take)) is not None:
+            if isinstance(delivery, Event):
+                self._persist(partial(self._hooks.handle_event, event=delivery), _EVENT_TRIES)
+            else:
+                self._persist(partial(self._hooks.write_records, records=delivery))
+                self._delivered = delivery[-1].number
+                self._write_cursor()
+            if time.monotonic() > ends and not self._closing.is_set():
+                self._news.set()
+                break
+        self._persist(self._hooks.flush_sink)
+
+    def _persist(self, call: Callable[[], T], tries: float = math.inf) -> T | None:
+        """Make a call until it succeeds, or give it up as a lost event after so many tries."""
+        pause = FIRST_PAUSE
+        while time.monotonic() < self._last_call and self._closing_failures < _CLOSING_TRIES:
+            try:
+                return call()
+            except BaseException as error:  # a sink's sys.exit() is its own affair too
+                self._note(error)
+                asked = getattr(error, "retry_after", None)
+            tries -= 1
+            if tries <= 0:
+                self.inbox.lost_events += 1
+                return None
+            if isinstance(asked, int | float) and asked >= 0:
+                self._pause(asked)
+            elif self._closing.wait(pause):
+                self._pause(FIRST_PAUSE)
+            self._closing_failures += self._closing.is_set()
+            pause = min(2 * pause, LONGEST_PAUSE)
+        raise _GaveUpError
+
+    def _pause(self, seconds: float) -> None:
+        """Wait that long even while closing, or give up if the deadline leaves no room for it."""
+        ends = time.monotonic() + seconds
+        self._closing.wait(min(seconds, threading.TIMEOUT_MAX))
+        if ends > self._last_call:
+            raise _GaveUpError
+        time.sleep(max(ends - time.monotonic(), 0))
+
+    def _note(self, error: BaseException) -> None:
+        self._failures += 1
+        self._last_error = describe(error)
+        if self.first_error is None:
+            self.first_error = error
+            warn(
+                f"sink {self.name!r} failed: {self._last_error}. Training goes on without waiting."
+            )
+            self._on_error()
+
+    def _write_cursor(self) -> None:
+        if self._time_left() != 0:
+            cursor = json.dumps([self._info.attempt, self._delivered]).encode()
+            with suppress(OSError):  # a stale cursor only means that records are sent again
+                write_atomically(self._cursor_file, cursor, durable=False)
+
+    def _read_cursor(self) -> int:
+        try:
+            attempt, number = json.loads(self._cursor_file.read_bytes())
+            return shared_length(lineage(self._info.run_folder, attempt, number), self._spans)
+        except (OSError, ValueError, TypeError, HistoryError):
+            return 0

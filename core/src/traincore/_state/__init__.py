@@ -1,0 +1,1 @@
+"""Capturing and restoring the user's state and the random generators."""
