@@ -1,0 +1,178 @@
+"""The `checkpoint` plugin: its options, and the hooks that tie its parts to a run."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import traincore
+from traincore import Checkpoint, ConfigError, Outcome, Run, Snapshot, hookimpl, option
+from traincore_checkpoint import _contents as contents
+from traincore_checkpoint._retention import Policy
+from traincore_checkpoint._schedule import Schedule, Scores
+from traincore_checkpoint._shelf import Shelf
+from traincore_checkpoint._store import Store, load
+
+
+@dataclass(kw_only=True)
+class Checkpoints:
+    """Saves when any `every_` option is due, and keeps what any `keep_` option keeps."""
+
+    every_steps: int | None = option(None, help="Save every N steps.", at_least=1)
+    every_epochs: int | None = option(1, help="Save at the end of every Nth epoch.", at_least=1)
+    every_seconds: float | None = option(
+        600, help="Save when this long has passed since the last save.", at_least=0.001
+    )
+    keep_last: int = option(3, help="Keep the newest N.", at_least=1)
+    monitor: str | None = option(None, help="The metric that picks the best, such as val/loss.")
+    mode: Literal["min", "max"] = option("min", help="Whether lower or higher is better.")
+    keep_best: int = option(1, help="Keep the best N by monitor.", at_least=0)
+    keep_epochs: int | None = option(None, help="Keep the newest N epoch ends.", at_least=0)
+    keep_every_steps: int | None = option(
+        None, help="Save every N steps, and keep those for ever.", at_least=1
+    )
+    max_bytes: int | None = option(
+        None, help="A disk budget. It never costs the newest, the best or a milestone.", at_least=1
+    )
+    background: bool = option(True, help="Write from a copy while training goes on.")
+
+    def __post_init__(self) -> None:
+        self._scores = Scores()
+
+    def validate(self) -> None:
+        if self.monitor is not None and not all(self.monitor.partition("/")):
+            raise ConfigError(
+                f"Option 'monitor' of plugin 'checkpoint' is {self.monitor!r}. "
+                "Give the metric's full name, with its phase, such as 'val/loss'."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self._scores))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._scores = Scores(**state)
+
+    # The store
+
+    @hookimpl
+    def list_checkpoints(self, folder: Path) -> list[Checkpoint]:
+        return Shelf(folder).describe()
+
+    @hookimpl
+    def load_checkpoint(self, path: Path) -> Snapshot:
+        return load(path)
+
+    @hookimpl
+    def check_snapshot(self, snapshot: Snapshot) -> None:
+        contents.check(snapshot)
+
+    @hookimpl
+    def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
+        policy = Policy(**{field.name: getattr(self, field.name) for field in fields(Policy)})
+        self._store = Store(folder, policy, background=self.background)
+        self._store.open(damaged)
+        self._schedule = Schedule(policy, self.every_steps, self.every_epochs, self.every_seconds)
+        for manifest in self._store.shelf.manifests():
+            self._schedule.note_saved(manifest.step, manifest.scores)
+
+    @hookimpl
+    def save_checkpoint(self, snapshot: Snapshot) -> Checkpoint | Future[Checkpoint]:
+        scores = dict(self._scores.at(snapshot.step))
+        if self._is_late_score(snapshot):
+            scores[self.monitor or ""] = snapshot.metrics[self.monitor or ""]
+        self._schedule.note_saved(snapshot.step, scores)
+        return self._store.save(snapshot, scores)
+
+    @hookimpl
+    def wait_for_checkpoints(self) -> None:
+        self._store.close()
+
+    # When to save
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self._has_stepped = False
+        self._epoch_began_at = run.step
+        self._score_before_hooks: float | None = None
+        self._monitors_steps = (self.monitor or "").startswith("train/")
+        self._optimizer_watch = self.monitor and register_optimizer_step_post_hook(
+            lambda *_: self._scores.forget()
+        )
+
+    @hookimpl
+    def on_epoch_start(self, run: Run) -> None:
+        self._epoch_began_at = run.step
+
+    @hookimpl
+    def on_step_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        if not self._has_stepped:  # only now does the optimizer have its state
+            self._has_stepped = True
+            if self._store.staging is not None:
+                self._store.staging.prepare(_tensor_bytes(run.state))
+        if self._schedule.is_due_after_step(run.step) or self._schedule.is_due_by_clock():
+            run.request_checkpoint()
+        if self._monitors_steps:
+            self._score(run, metrics)
+
+    @hookimpl
+    def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        if self.monitor is None or run.repeating:
+            return
+        if self.monitor.partition("/")[0] == run.phase and self.monitor not in run.metrics:
+            raise ConfigError(self._never_logged(run))
+        self._score(run, metrics)
+
+    @hookimpl
+    def on_epoch_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        if self._schedule.is_due_after_epoch(run.epoch) or self._schedule.is_due_by_clock():
+            run.request_checkpoint()
+        if self.monitor is not None:
+            self._score(run, metrics)
+            self._score_before_hooks = run.metrics.get(self.monitor)
+
+    @hookimpl
+    def on_run_end(self, run: Run, outcome: Outcome) -> None:
+        if self._optimizer_watch:
+            self._optimizer_watch.remove()
+        if self.monitor is None or outcome in ("failed", "interrupted"):
+            return
+        if self.monitor not in run.metrics:
+            traincore.warn(self._never_logged(run))
+        elif self.keep_best and not self._schedule.best:
+            traincore.warn(
+                f"no checkpoint has a score for {self.monitor!r}. A score must not be NaN, and "
+                "must be measured inside run.epochs, after a step and before the next."
+            )
+
+    def _score(self, run: Run, metrics: Mapping[str, float]) -> None:
+        self._scores.add(run.step, metrics)
+        has_boundary_ahead = run.step > self._epoch_began_at  # else the next one follows a step
+        if has_boundary_ahead and self._schedule.enters_best(run.step, self._scores.at(run.step)):
+            run.request_checkpoint()
+
+    def _is_late_score(self, snapshot: Snapshot) -> bool:
+        """Whether a later plugin's `on_epoch_end` logged the monitored metric."""
+        if not snapshot.ends_epoch or not (self.monitor or "").startswith("epoch/"):
+            return False
+        return snapshot.metrics.get(self.monitor or "") != self._score_before_hooks
+
+    def _never_logged(self, run: Run) -> str:
+        return (
+            f"The checkpoint plugin monitors {self.monitor!r}, which was never logged. "
+            f"Log it, or choose among: {', '.join(run.metrics) or 'nothing so far'}."
+        )
+
+
+def _tensor_bytes(state: Mapping[str, Any]) -> int:
+    def size(value: Any, depth: int) -> int:
+        if isinstance(value, torch.Tensor):
+            is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+            return value.nbytes if is_plain and value.layout is torch.strided else 0
+        inner = value.values() if isinstance(value, dict) and depth < 4 else ()
+        return sum(size(each, depth + 1) for each in inner)
+
+    return sum(size(t.state_dict() if hasattr(t, "state_dict") else t, 0) for t in state.values())

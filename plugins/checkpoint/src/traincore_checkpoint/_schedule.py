@@ -1,0 +1,66 @@
+"""When a save is due, and which scores belong to the weights being saved."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from traincore_checkpoint._retention import Policy
+
+
+@dataclass
+class Schedule:
+    policy: Policy
+    every_steps: int | None
+    every_epochs: int | None
+    every_seconds: float | None
+    best: dict[int, float] = field(default_factory=dict)
+    """The badness of the best checkpoints, by step."""
+    _due_at: float = math.inf
+
+    def __post_init__(self) -> None:
+        self._restart_clock()
+
+    def is_due_after_step(self, step: int) -> bool:
+        by_steps = self.every_steps is not None and step % self.every_steps == 0
+        return by_steps or self.policy.is_milestone(step)
+
+    def is_due_after_epoch(self, epoch: int) -> bool:
+        return self.every_epochs is not None and (epoch + 1) % self.every_epochs == 0
+
+    def is_due_by_clock(self) -> bool:
+        return time.monotonic() >= self._due_at
+
+    def enters_best(self, step: int, scores: Mapping[str, float]) -> bool:
+        badness = self.policy.badness(scores)
+        if badness is None:
+            return False
+        as_good = sum(other <= badness for at, other in self.best.items() if at != step)
+        return as_good < self.policy.keep_best
+
+    def note_saved(self, step: int, scores: Mapping[str, float]) -> None:
+        self._restart_clock()
+        self.best.pop(step, None)
+        if (badness := self.policy.badness(scores)) is not None:
+            ranked = sorted([*self.best.items(), (step, badness)], key=lambda item: item[1])
+            self.best = dict(ranked[: self.policy.keep_best])
+
+    def _restart_clock(self) -> None:
+        self._due_at = time.monotonic() + (self.every_seconds or math.inf)
+
+
+@dataclass
+class Scores:
+    """The metrics measured since the weights last changed."""
+
+    step: int = 0
+    values: dict[str, float] = field(default_factory=dict)
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.step, self.values = step, {**self.at(step), **metrics}
+
+    def at(self, step: int) -> dict[str, float]:
+        return self.values if step == self.step else {}
+
+    def forget(self) -> None:
+        self.values = {}

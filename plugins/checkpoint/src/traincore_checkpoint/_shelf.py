@@ -1,0 +1,170 @@
+"""A run's `checkpoints` folder: what is in it, and the only ways in which it changes.
+
+A checkpoint appears by one rename and disappears by one, so a name without a leading dot is
+always whole. Nothing is deleted unless this run committed it.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import traincore
+from traincore import Checkpoint, CheckpointError, DamagedCheckpointError
+from traincore_checkpoint._manifest import FILE_NAME, Manifest, Writers, read_manifest
+from traincore_checkpoint._retention import Policy, ranking, reasons_to_keep
+
+FOLDER = "checkpoints"
+DAMAGED_FOLDER = "damaged-checkpoints"
+_NAME = re.compile(r"step-(\d{8,18})(?:-epoch-(\d{4,18}))?(?:\.\d+)?")
+_UNFINISHED = re.compile(r"\.step-\d+.*")
+
+
+def place_of(name: str) -> tuple[int, int] | None:
+    """Where a checkpoint's name puts it in the run, or None if it is no checkpoint's name."""
+    match = _NAME.fullmatch(name)
+    return (int(match[1]), int(match[2] or -1)) if match else None
+
+
+class Shelf:
+    def __init__(self, run_folder: Path) -> None:
+        self.run_folder = run_folder.absolute()
+        self.path = self.run_folder / FOLDER
+        self._manifests: dict[str, Manifest] = {}  # they never change
+
+    def contents(self) -> dict[str, Manifest | None]:
+        """This run's checkpoints by name, oldest first, with None for a damaged manifest."""
+        run_id = _id_of(self.run_folder)
+        places = {name: place for name in self._names() if (place := place_of(name))}
+        found = {
+            name: self._manifest(name) for name in sorted(places, key=lambda n: (places[n], n))
+        }
+        self._manifests = {name: manifest for name, manifest in found.items() if manifest}
+        return {
+            name: manifest
+            for name, manifest in found.items()
+            if (
+                manifest.name == name and run_id in (None, manifest.run_id)
+                if manifest
+                else (self.path / name).is_dir()
+            )
+        }
+
+    def manifests(self) -> list[Manifest]:
+        return [manifest for manifest in self.contents().values() if manifest]
+
+    def describe(self) -> list[Checkpoint]:
+        """The checkpoints, judged by the policy under which the newest was saved."""
+        contents = self.contents()
+        whole = [manifest for manifest in contents.values() if manifest]
+        policy = whole[-1].policy if whole else Policy()
+        reasons = reasons_to_keep(whole, policy)
+        ranks = {name: rank for rank, name in enumerate(ranking(whole, policy), 1)}
+        return [
+            Checkpoint(
+                path=self.path / name,
+                step=manifest.step if manifest else (place_of(name) or (0,))[0],
+                epoch=manifest.epoch if manifest else 0,
+                metrics=manifest.metrics if manifest else {},
+                kept_for=tuple(reasons.get(name, ())),
+                rank=ranks.get(name),
+            )
+            for name, manifest in contents.items()
+        ]
+
+    def name_for(self, step: int, epoch: int, ends_epoch: bool) -> str:
+        name = f"step-{step:08d}" + (f"-epoch-{epoch:04d}" if ends_epoch else "")
+        return _unused(self.path / name).name
+
+    def commit(
+        self, manifest: Manifest, writers: Writers, before_rename: Callable[[], None]
+    ) -> Manifest:
+        final, partial = self.path / manifest.name, self.path / f".{manifest.name}.partial"
+        with _naming_failures(f"Cannot save the checkpoint {final}"):
+            try:
+                if not self.path.is_dir():
+                    self.path.mkdir()
+                    traincore.sync_folder(self.run_folder)
+                partial.mkdir()
+                files = {file: write(partial / file) for file, write in writers.items()}
+                manifest = replace(manifest, files=files)
+                traincore.write_atomically(partial / FILE_NAME, manifest.to_bytes())
+                before_rename()
+                partial.rename(final)
+            except BaseException:
+                shutil.rmtree(partial, ignore_errors=True)
+                raise
+            traincore.sync_folder(self.path)
+        return manifest
+
+    def surplus(self, policy: Policy) -> list[Manifest]:
+        manifests = self.manifests()
+        kept = reasons_to_keep(manifests, policy)
+        # A link leads outside the run's folder, where nothing is ours to delete.
+        return [
+            m for m in manifests if m.name not in kept and not (self.path / m.name).is_symlink()
+        ]
+
+    def delete(self, manifest: Manifest) -> None:
+        folder, doomed = self.path / manifest.name, self.path / f".{manifest.name}.deleted"
+        with _naming_failures(f"Cannot delete the old checkpoint {folder}"):
+            ours = {FILE_NAME, *manifest.files}
+            if theirs := [f for f in folder.glob("[!.]*") if f.name not in ours]:
+                (refuge := _unused(self.path / f"left-in-{manifest.name}")).mkdir()
+                for file in theirs:
+                    file.rename(refuge / file.name)
+            folder.rename(doomed)
+        # NFS keeps a file that is still open. The next start clears it.
+        shutil.rmtree(doomed, ignore_errors=True)
+
+    def unfinished(self) -> list[Path]:
+        """What a killed save or rotation left behind."""
+        return [self.path / name for name in self._names() if _UNFINISHED.fullmatch(name)]
+
+    def clear_unfinished(self) -> None:
+        for folder in self.unfinished():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def set_aside(self, damaged: Sequence[Checkpoint]) -> None:
+        for checkpoint in damaged:
+            with _naming_failures(f"Cannot set aside {checkpoint.path}"):
+                (self.run_folder / DAMAGED_FOLDER).mkdir(exist_ok=True)
+                aside = _unused(self.run_folder / DAMAGED_FOLDER / checkpoint.path.name)
+                shutil.move(checkpoint.path, aside)
+            traincore.warn(f"the damaged checkpoint was moved to {aside}.")
+
+    def _names(self) -> list[str]:
+        with _naming_failures(f"Cannot list {self.path}"):
+            return os.listdir(self.path) if self.path.is_dir() else []  # noqa: PTH208 (speed)
+
+    def _manifest(self, name: str) -> Manifest | None:
+        try:
+            return self._manifests.get(name) or read_manifest(self.path / name)
+        except DamagedCheckpointError:
+            return None
+
+
+def _id_of(run_folder: Path) -> str | None:
+    try:
+        return traincore.read_run(run_folder).id
+    except traincore.ConfigError:  # no run.json: the checkpoints will give the run its id
+        return None
+
+
+def _unused(path: Path) -> Path:
+    candidates = (path.with_name(f"{path.name}.{n}") if n > 1 else path for n in count(1))
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
+@contextmanager
+def _naming_failures(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{what}: {error}. The other checkpoints are whole, so mend that and start again."
+        ) from error

@@ -1,0 +1,107 @@
+"""The store hooks: saving in the background, listing and loading."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+from traincore import Checkpoint, CheckpointError, Snapshot
+from traincore_checkpoint import _contents as contents
+from traincore_checkpoint._manifest import FILE_NAME, Manifest, Writers
+from traincore_checkpoint._retention import Policy
+from traincore_checkpoint._shelf import Shelf
+from traincore_checkpoint._staging import Staging
+
+
+class Store:
+    """Writes the checkpoints of one attempt. The core lets one save finish before the next."""
+
+    def __init__(self, folder: Path, policy: Policy, *, background: bool) -> None:
+        self.shelf = Shelf(folder)
+        self.staging = Staging() if background else None
+        self._policy = policy
+        self._thread: threading.Thread | None = None
+
+    def open(self, damaged: Sequence[Checkpoint]) -> None:
+        self.shelf.set_aside(damaged)
+        self.shelf.clear_unfinished()
+        if manifests := self.shelf.manifests():
+            self._rotate(manifests[-1].policy)  # finishes a rotation that a kill cut short
+
+    def save(
+        self, snapshot: Snapshot, scores: Mapping[str, float]
+    ) -> Checkpoint | Future[Checkpoint]:
+        self.wait()
+        manifest = Manifest(
+            name=self.shelf.name_for(snapshot.step, snapshot.epoch, snapshot.ends_epoch),
+            run_id=snapshot.run_id,
+            step=snapshot.step,
+            epoch=snapshot.epoch,
+            ends_epoch=snapshot.ends_epoch,
+            time=round(time.time(), 3),
+            metrics=snapshot.metrics,
+            scores=scores,
+            hparams=snapshot.hparams,
+            policy=self._policy,
+            state=contents.file_names(snapshot),
+            files={},
+        )
+        if self.staging is None:
+            return self._commit(
+                manifest, contents.live_writers(snapshot), snapshot.wait_for_history
+            )
+        done: Future[Checkpoint] = Future()
+        writers = contents.staged_writers(snapshot, self.staging)
+        # A daemon, so that a second Ctrl-C need not wait. Any other exit does wait.
+        self._thread = threading.Thread(
+            target=self._commit_into,
+            args=(done, manifest, writers, snapshot.wait_for_history),
+            name="traincore-checkpoint",
+            daemon=True,
+        )
+        self._thread.start()
+        return done
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+    def close(self) -> None:
+        self.wait()
+        if self.staging is not None:
+            self.staging.release()
+
+    def _commit_into(
+        self,
+        done: Future[Checkpoint],
+        manifest: Manifest,
+        writers: Writers,
+        wait_for_history: Callable[[], None],
+    ) -> None:
+        try:
+            checkpoint = self._commit(manifest, writers, wait_for_history)
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            done.set_result(checkpoint)
+
+    def _commit(
+        self, manifest: Manifest, writers: Writers, wait_for_history: Callable[[], None]
+    ) -> Checkpoint:
+        self.shelf.commit(manifest, writers, wait_for_history)
+        self._rotate(self._policy)
+        return next(each for each in self.shelf.describe() if each.path.name == manifest.name)
+
+    def _rotate(self, policy: Policy) -> None:
+        for manifest in self.shelf.surplus(policy):
+            self.shelf.delete(manifest)
+
+
+def load(path: Path) -> Snapshot:
+    if path.parent.name != "checkpoints" and not (path / FILE_NAME).exists():
+        raise CheckpointError(
+            f"{path} is not a checkpoint: it has no {FILE_NAME}. "
+            "Name a run's folder, or one of the folders in its checkpoints."
+        )
+    return contents.load(path)
