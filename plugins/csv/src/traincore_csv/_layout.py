@@ -16,12 +16,12 @@ _Template = tuple[bytes, Callable[[tuple[float, ...]], tuple[float, ...]]]
 
 _FORMULA = re.compile(r"\s*[=+\-@']")
 # Control characters, and a semicolon at which some locales' spreadsheets would start a formula.
-_UNSAFE = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]|;(?=[\s\"]*[=+\-@])"
+_UNSAFE = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]|;(?=[\s\"]*[=+\-@])"
 
 
 def _cell(text: str, reserved: Iterable[str] = ()) -> bytes:
     if text in reserved or _FORMULA.match(text) or re.search(_UNSAFE, text):
-        text = "'" + re.sub(f"%|{_UNSAFE}", lambda m: quote(m[0], errors="surrogatepass"), text)
+        text = "'" + re.sub(f"%|{_UNSAFE}", lambda m: quote(m[0]), text)
     if "," in text or '"' in text:
         text = '"' + text.replace('"', '""') + '"'
     return text.encode()

@@ -1,0 +1,194 @@
+"""What the console says, read from a captured stream during real runs."""
+
+import math
+import re
+import unicodedata
+
+import pandas as pd
+import pytest
+
+import traincore
+from traincore_console._meter import Meter
+from traincore_console._metrics import MovingAverage
+from traincore_console._ration import Ration
+
+
+def start(folder, plugins=(), **options):
+    plugins = {"console": options} | {name: {} for name in plugins}
+    return traincore.Run(folder, plugins=plugins, strict=True)
+
+
+def train(run, scores):
+    for epoch in run.epochs(len(scores)):
+        for loss in run.train([4.0, 2.0]):
+            run.log({"loss": loss / (epoch + 1), "lr": 0.001})
+        for _ in run.evaluate([0]):
+            run.log({"acc": scores[epoch]})
+
+
+def said(capsys):
+    """The lines that stay, and the progress lines."""
+    out, err = capsys.readouterr()
+    assert out == ""
+    lines = [re.sub(r"after \d+:\d+", "after T", line) for line in err.splitlines()]
+    progress = [line for line in lines if re.search(r" \[\d\d:\d\d", line)]
+    return [line for line in lines if line not in progress], progress
+
+
+def test_a_line_per_evaluation_and_epoch_and_a_summary(tmp_path, capsys):
+    with start(tmp_path) as run:
+        train(run, [0.5, 0.9, 0.7])
+
+    lines, progress = said(capsys)
+    assert lines == [
+        f"Starting {tmp_path}",
+        "epoch 0  step 2  val/acc 0.5",
+        "epoch 0  step 2  epoch/loss 3  epoch/lr 0.001",
+        "epoch 1  step 4  val/acc 0.9",
+        "epoch 1  step 4  epoch/loss 1.5  epoch/lr 0.001",
+        "epoch 2  step 6  val/acc 0.7",
+        "epoch 2  step 6  epoch/loss 1  epoch/lr 0.001",
+        "Completed at step 6 after T",
+        "  metric   last           lowest         highest",
+        "  val/acc  0.7 (epoch 2)  0.5 (epoch 0)  0.9 (epoch 1)",
+    ]
+    smoothed = pd.Series([4, 2, 2, 1, 4 / 3, 2 / 3]).ewm(alpha=0.1, adjust=True).mean().iloc[-1]
+    assert progress[-1].startswith("epoch 2/2 train 2/2 [")
+    assert progress[-1].endswith(f"]  loss {smoothed:.4g}  lr 0.001")
+
+
+def test_a_resume_repeats_nothing_but_sums_up_everything(tmp_path, capsys):
+    scores = [math.nan, 0.1, 0.9, 0.1, 0.5]
+    with start(tmp_path, ["checkpoint"]) as run:
+        train(run, scores[:3])
+    checkpoint = said(capsys)[0][-1].removeprefix("Newest checkpoint: ")
+    with start(tmp_path, ["checkpoint"]) as run:
+        train(run, scores)
+
+    lines, _ = said(capsys)
+    assert lines[:3] == [
+        f"Resuming {tmp_path} at step 6, epoch 2",
+        f"  from {checkpoint}",
+        "epoch 3  step 8  val/acc 0.1",
+    ]
+    assert lines[-2] == "  val/acc  0.5 (epoch 4)  0.1 (epoch 1)  0.9 (epoch 2)"
+
+
+def test_a_failure_is_summed_up_with_its_cause(tmp_path, capsys):
+    with pytest.raises(ZeroDivisionError), start(tmp_path) as run:  # noqa: PT012
+        for divisor in run.train([1, 0]):
+            run.log({"loss": 1 / divisor})
+
+    assert said(capsys)[0][-1] == "Failed at step 2 after T: ZeroDivisionError: division by zero"
+
+
+@pytest.mark.parametrize("keys", [["loss"], ["train/lo*"]])
+def test_keys_choose_the_training_values(tmp_path, capsys, keys):
+    with start(tmp_path, keys=keys, smoothing=0) as run:
+        train(run, [0.5])
+
+    lines, progress = said(capsys)
+    assert lines[1:3] == ["epoch 0  step 2  val/acc 0.5", "epoch 0  step 2  epoch/loss 3"]
+    assert progress[-1].endswith("]  loss 2")
+
+
+@pytest.mark.parametrize("smoothing", [1, -0.1, 90])
+def test_impossible_smoothing_is_refused_before_the_disk_is_touched(tmp_path, smoothing):
+    with (
+        pytest.raises(traincore.ConfigError, match=r"'smoothing'.*below 1"),
+        start(tmp_path / "run", smoothing=smoothing),
+    ):
+        pass
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_average_starts_unbiased_and_outlives_a_nan():
+    average = MovingAverage(0.5)
+    shown = [average.add(value) for value in (8, 2, math.nan, math.inf, 3, 6)]
+    assert shown == pytest.approx([8, 4, math.nan, math.inf, 3, 5], nan_ok=True)
+
+
+def test_text_tables_and_alerts(tmp_path, capsys):
+    with start(tmp_path, max_lines=2) as run:
+        run.log({"poem": traincore.Text("one\r\n\ttwo\nthree\nfour\n")})
+        rows = [["猫", 1 / 3], ["dog", None], ["eel", 2]]
+        run.log({"words": traincore.Table(rows, columns=["word", "score"])})
+        run.log({"weights": traincore.Histogram([1.0, 2.0])})
+        run.alert("the loss is rising\nlower the rate")
+
+    assert said(capsys)[0][1:-1] == [
+        "epoch 0  step 0  run/poem:",
+        "  one",
+        "      two",
+        "  ... and 2 more lines",
+        "epoch 0  step 0  run/words:",
+        "  word  score",
+        "  猫    0.3333",
+        "  dog",
+        "  ... and 1 more row",
+        "epoch 0  step 0  ALERT: the loss is rising",
+        "  lower the rate",
+    ]
+
+
+def test_users_text_brings_no_control_characters(tmp_path, capsys):
+    odd = "a\x1b[2J\r\a\x9b\u202e{n}%s"
+    with start(tmp_path / odd) as run:
+        for _ in run.train([0]):
+            table = traincore.Table([[odd]], columns=[odd])
+            run.log({odd: 1.0, f"{odd}1": traincore.Text(odd), f"{odd}2": table})
+            for _ in run.evaluate([0]):
+                run.log({odd: 1.0})
+            run.alert(odd)
+            run.request_stop(odd)
+
+    text = capsys.readouterr().err
+    assert {c for c in text if unicodedata.category(c).startswith("C")} == {"\n"}
+    assert text.count(r"a\x1b[2J\r\x07\x9b\u202e{n}%s") >= 11
+
+
+def test_a_flood_is_bounded_and_counted_and_hides_no_result(tmp_path, capsys):
+    with start(tmp_path) as run:
+        for _ in run.train(range(5000)):
+            run.log({"loss": 1.0, "note": traincore.Text("again")})
+        for _ in run.evaluate([0]):
+            run.log({"acc": 0.5})
+
+    lines, progress = said(capsys)
+    skipped = re.findall(r"came too fast to show: (\d+)", "\n".join(lines))
+    assert lines.count("  again") + sum(map(int, skipped)) == 5000
+    assert len(lines) < 1200
+    assert len(progress) <= 3
+    assert any(line.endswith("step 5000  val/acc 0.5") for line in lines)
+
+
+def test_a_ration_refills_with_time():
+    now = 0
+    ration = Ration("results", clock=lambda: now)
+    assert sum(len(ration.admit(lambda: ["line"])) for _ in range(1003)) == 1000
+    now = 1
+    assert ration.admit(lambda: ["line"]) == ["(results that came too fast to show: 3)", "line"]
+
+
+def meter_at(batches, length, *, resumed_at=0):
+    meter = Meter()
+    facts = {"step": 1, "epoch": 2, "epochs": 10, "phase": "train", "length": length}
+    meter.follow(traincore.PassStarted(time=100, batches=resumed_at, **facts))
+    meter.follow(traincore.Progress(time=110, batches=batches, **facts))
+    return meter
+
+
+@pytest.mark.parametrize(
+    ("meter", "columns", "line"),
+    [
+        (meter_at(50, 100), 99, " 50%|#####     | 50/100 [00:10<00:10,  5.00it/s]  a 0.25  b 1234"),
+        (meter_at(50, 100), 66, " 50%|#####     | 50/100 [00:10<00:10]  a 0.25"),
+        (meter_at(50, 100), 20, " 50%"),
+        (meter_at(90, 100, resumed_at=80), 55, " 90%|######### | 90/100 [00:10<00:10]"),
+        (meter_at(50, None), 99, "50 [00:10,  5.00it/s]  a 0.25  b 1234"),
+        (meter_at(50, 3), 30, "50 [00:10]"),
+    ],
+    ids=["wide", "whole values only", "narrow", "resumed", "no length", "untrue length"],
+)
+def test_the_bar(meter, columns, line):
+    assert meter.line(["a 0.25", "b 1234"], columns=columns, bar=" #") == f"epoch 2/9 train {line}"
