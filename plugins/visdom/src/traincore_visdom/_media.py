@@ -12,7 +12,8 @@ from traincore_visdom._plot import plot_layout
 _MOST_ROWS = 1000  # a browser stalls on a huge table
 _SHORTEST_SIDE, _LONGEST_SIDE = 280, 800  # of a new image pane, in pixels
 _TEXT_STYLE = "white-space:pre-wrap;word-break:normal;background:none;border:0;margin:0;padding:4px"
-_CELL_STYLE = "padding:2px 8px;border-bottom:1px solid #ddd;text-align:left;white-space:pre-wrap"
+_CELL_STYLE = "padding:1px 8px;border-bottom:1px solid #ddd;text-align:left;white-space:pre-wrap"
+_HEADER_STYLE = f"{_CELL_STYLE};position:sticky;top:0;background:#fff"  # 0.3 scrolls to the end
 
 
 def is_drawable(media: traincore.Media) -> bool:
@@ -32,7 +33,9 @@ def media_pane(title: str, media: traincore.Media) -> Pane:
             return table_pane(title, media.columns, media.rows)
         case traincore.Audio():
             player = f'<audio controls src="{_data_url("audio/wav", media.wav())}"></audio>'
-            return _html_pane(title, player + _paragraph(media.caption or ""), width=320, height=100)
+            return _html_pane(
+                title, player + _paragraph(media.caption or ""), width=320, height=100
+            )
     raise TypeError(f"Visdom cannot draw a {type(media).__name__}.")
 
 
@@ -41,8 +44,8 @@ def text_pane(title: str, text: str) -> Pane:
 
 
 def table_pane(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Pane:
-    body = "".join(_row("td", row) for row in rows[:_MOST_ROWS])
-    table = f"<table>{_row('th', columns)}{body}</table>"
+    body = "".join(_row("td", _CELL_STYLE, row) for row in rows[:_MOST_ROWS])
+    table = f'<table style="border-spacing:0">{_row("th", _HEADER_STYLE, columns)}{body}</table>'
     if len(rows) > _MOST_ROWS:
         table = _paragraph(f"The first {_MOST_ROWS:,} of {len(rows):,} rows.") + table
     return _html_pane(title, table)
@@ -76,9 +79,9 @@ def _paragraph(text: str) -> str:
     return f'<pre style="{_TEXT_STYLE}">\n{escape(text)}</pre>'  # HTML drops a first newline
 
 
-def _row(tag: str, cells: Iterable[object]) -> str:
+def _row(tag: str, style: str, cells: Iterable[object]) -> str:
     texts = ("" if cell is None else escape(str(cell)) for cell in cells)
-    return "<tr>" + "".join(f'<{tag} style="{_CELL_STYLE}">{t}</{tag}>' for t in texts) + "</tr>"
+    return "<tr>" + "".join(f'<{tag} style="{style}">{t}</{tag}>' for t in texts) + "</tr>"
 
 
 def _data_url(media_type: str, content: bytes) -> str:

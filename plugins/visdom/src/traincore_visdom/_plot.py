@@ -35,7 +35,11 @@ class Plot:
             traces += [_trace(name, raw), *(_trace(f"{name} (smoothed)", c) for c in smoothed)]
             colors += [color + _FAINT, color] if smoothed else [color]
         layout = plot_layout("step") | {
-            "yaxis": {"type": "log" if self.log_scale else "linear", "automargin": True},
+            "yaxis": {
+                "type": "log" if self.log_scale else "linear",
+                "automargin": True,
+                "minorloglabels": "complete",
+            },
             "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
             # Not in the traces, or the runs in Visdom's comparison would all have the same colors.
@@ -46,7 +50,7 @@ class Plot:
 
 def plot_layout(x_title: str) -> dict[str, Any]:
     return {
-        "xaxis": {"title": {"text": x_title}},
+        "xaxis": {"title": {"text": x_title, "standoff": 4}},
         "margin": {"l": 50, "r": 20, "t": 30, "b": 50},
     }
 
