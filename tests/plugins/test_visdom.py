@@ -328,8 +328,10 @@ def test_curves_and_media_come_back_whole_after_the_server_restarts(version, fol
             server.post("save", data=[folder.name])
             evaluate(run, {"accuracy": 0.2})
             wait_until(lambda: len(server.curves(folder.name)["accuracy"]["val"]) == 2)
+            train(run, 1)  # once this shows, the round that sent the accuracy is over
+            wait_until(lambda: shown_losses(server, folder) == losses(4))
             server.restart()  # from a save that is out of date, in a pane that changes no more
-            train(run, 2)
+            train(run, 1)
         server.restart()  # the run had it save
         assert shown_losses(server, folder) == losses(5)
         assert server.curves(folder.name)["accuracy"] == {"val": [(0, 0.1), (3, 0.2)]}
