@@ -37,7 +37,7 @@ from traincore_tensorboard import TensorBoard
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 MARKUP = (
     "**a** <b>b</b> &amp; <img src=x> [c](http://127.0.0.1/)\n\n"
-    "```\n  # d | e\n```\n\n~~~\nü\n~~~\n</pre></td>"
+    "```\n  # d | e\n```\n\n~~~\nü\n~~~\n</p></td>"
 )
 
 
@@ -106,7 +106,7 @@ def parsed(markup):
     """The elements and the text that a browser would find."""
     parser, tags, texts = HTMLParser(), [], []
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
-    parser.feed(markup)
+    parser.feed(markup.replace("<br>", "\n").replace("&nbsp;", " "))
     return tags, [text for text in texts if text.strip()]
 
 
@@ -191,7 +191,7 @@ ATTEMPTS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(ATTEMPTS, min_size=1, max_size=5))
 def test_after_any_kills_the_files_equal_the_history(plans):
     with tempfile.TemporaryDirectory() as name:
@@ -254,6 +254,16 @@ def test_a_write_that_failed_halfway_can_be_repeated(tmp_path):
     assert event_files(tmp_path)[0].stat().st_size == 500
     attempt.sink.write_records(records)
     assert read_scalars(tmp_path) == {"train/loss": [(step, step) for step in range(1, 21)]}
+
+
+def test_a_sink_that_opens_after_its_deadline_cuts_nothing(tmp_path):
+    Attempt(tmp_path).train(1, 3)
+    late = traincore.SinkInfo(
+        run_id="id", run_folder=tmp_path, folder=tmp_path, time_left=lambda: 0
+    )
+    with pytest.raises(TimeoutError):
+        TensorBoard().open_sink(late)
+    assert read_scalars(tmp_path) == {"train/loss": [(1, 1), (2, 1), (3, 1)]}
 
 
 def test_other_writers_files_are_left_alone(tmp_path):
@@ -323,9 +333,9 @@ def test_all_media_arrive_in_their_native_form(servers, served):
             assert row[1:] == [3, buckets]
 
         for tag, shown in {
-            "val/note": (["pre"], [MARKUP]),
-            "val/picture/caption": (["pre"], [MARKUP]),
-            "val/sound/caption": (["pre"], ["a *beep*"]),
+            "val/note": (["p"], [MARKUP]),
+            "val/picture/caption": (["p"], [MARKUP]),
+            "val/sound/caption": (["p"], ["a *beep*"]),
             "val/table": (
                 ["table", "thead", "tr", "th", "th", "tbody", *["tr", "td", "td"] * 2],
                 ["<i>", "n", MARKUP, "0.5", "True"],

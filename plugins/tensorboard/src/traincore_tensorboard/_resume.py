@@ -10,13 +10,13 @@ point here, or damage to a file, the next attempt mends what it finds.
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
-from traincore import Record
+from traincore import Record, SinkInfo
 from traincore_tensorboard._frames import read_frames
 from traincore_tensorboard._summaries import encode_start
 
@@ -36,10 +36,12 @@ class LastStep(NamedTuple):
     end: int = 0
 
 
-def start_file(folder: Path, history: Iterable[Record]) -> tuple[Path, int]:
+def start_file(folder: Path, info: SinkInfo) -> tuple[Path, int]:
     """Return a new file to append to, and the number of the last record that is already there."""
     old = sorted(folder.glob(_FILE_NAME.format("[0-9]" * _DIGITS)))
-    last = _find_last_step(old, iter(history))
+    last = _find_last_step(old, info.history())
+    if info.time_left() == 0:  # the folder is unlocked, and may be another attempt's by now
+        raise TimeoutError("The run ended before its event files were checked.")
     count = int(old[-1].name.split(".")[3]) + 1 if old else 1
     new = folder / _FILE_NAME.format(str(count).zfill(_DIGITS))
     affected = old[last.file :]

@@ -22,7 +22,7 @@ class TensorBoard(Dashboard):
         folder.mkdir(exist_ok=True)
         _write_hparams(folder, info)
         self._encoder = RecordEncoder()
-        self._path, last_number = start_file(folder, info.history())
+        self._path, last_number = start_file(folder, info)
         self._size = self._path.stat().st_size
         return last_number
 

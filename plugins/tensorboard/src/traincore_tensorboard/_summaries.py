@@ -3,6 +3,7 @@
 
 import html
 import json
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -18,15 +19,14 @@ from traincore import Record
 from traincore_tensorboard._frames import frame
 
 _LARGEST_EXACT_INTEGER = 2**53
-# Markdown looks for code fences even inside HTML.
-_FENCES = str.maketrans({"`": "&#96;", "~": "&#126;"})
+_COLLAPSING_SPACE = re.compile(r"^ |(?<= ) ", re.MULTILINE)
 
 
 class RecordEncoder:
     """Makes one event of each record, with the record's own step and time."""
 
     def __init__(self) -> None:
-        # Filling in a message again takes a third of the time of building one.
+        # Most steps log the same tags, so their message is built once and filled in again.
         self._blank_scalars = lru_cache(maxsize=32)(_blank_scalars)
 
     def encode(self, record: Record, values: Mapping[str, Any]) -> bytes:
@@ -84,13 +84,13 @@ def _summarize(tag: str, value: Any) -> Iterator[Any]:
         case traincore.Histogram():
             yield Summary.Value(tag=tag, histo=_histogram(value))
         case traincore.Text():
-            yield _html(tag, f"<pre>{_escape(value.text)}</pre>")
+            yield _html(tag, f"<p>{_escape(value.text)}</p>")
         case traincore.Table():
             head, body = _row("th", value.columns), "".join(_row("td", row) for row in value.rows)
             yield _html(tag, f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
     # A tag's description is read only once, so captions need a series of their own.
     if isinstance(value, traincore.Image | traincore.Audio) and value.caption:
-        yield _html(f"{tag}/caption", f"<pre>{_escape(value.caption)}</pre>")
+        yield _html(f"{tag}/caption", f"<p>{_escape(value.caption)}</p>")
 
 
 def _image(image: "traincore.Image") -> dict[str, Any]:
@@ -139,4 +139,9 @@ def _row(element: str, cells: Iterable[object]) -> str:
 
 
 def _escape(text: str) -> str:
-    return html.escape(text, quote=False).translate(_FENCES)
+    """Keep lines and indents without `<pre>`, in which long lines would not wrap.
+
+    The result is one line, or Markdown would find code fences in it.
+    """
+    spaced = _COLLAPSING_SPACE.sub("&nbsp;", html.escape(text, quote=False))
+    return "<br>".join(spaced.splitlines())
