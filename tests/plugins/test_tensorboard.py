@@ -106,8 +106,8 @@ def parsed(markup):
     """The elements and the text that a browser would find."""
     parser, tags, texts = HTMLParser(), [], []
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
-    parser.feed(markup.replace("<br>", "\n").replace("&nbsp;", " "))
-    return tags, [text for text in texts if text.strip()]
+    parser.feed(markup.replace("<br>", "\n"))
+    return tags, [text.replace("\xa0", " ") for text in texts if text.strip()]
 
 
 @pytest.fixture(scope="module")
