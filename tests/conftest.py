@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -23,7 +24,9 @@ def _fail_if_skipped_in_ci(report, node):
     excused = MAY_SKIP_IN_CI & {marker.name for marker in node.iter_markers()}
     if os.environ.get("CI") and report.skipped and not excused:
         report.outcome = "failed"
-        report.longrepr = f"CI installs all that the tests need, yet this skipped: {report.longrepr}"
+        report.longrepr = (
+            f"CI installs all that the tests need, yet this skipped: {report.longrepr}"
+        )
     return report
 
 
@@ -35,3 +38,14 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return _fail_if_skipped_in_ci((yield), collector)
+
+
+@pytest.fixture
+def site(tmp_path_factory, monkeypatch):
+    """A folder of installed distributions, for this process and for those that it starts."""
+    folder = tmp_path_factory.mktemp("site")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    yield folder
+    for module in folder.glob("*.py"):
+        sys.modules.pop(module.stem, None)

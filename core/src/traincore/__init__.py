@@ -39,7 +39,9 @@ from traincore._sinks.dashboard import Dashboard
 from traincore._sinks.info import SinkInfo
 
 if TYPE_CHECKING:
+    from traincore._load import Loaded, load
     from traincore._media import Audio, Histogram, Image, Table, Text
+    from traincore._recipes import Latency, evaluate, fit, measure_latency, predict, seed
     from traincore._run import Run
 
 __version__ = "0.1.0"
@@ -57,6 +59,8 @@ __all__ = [
     "Histogram",
     "HistoryError",
     "Image",
+    "Latency",
+    "Loaded",
     "LogError",
     "Media",
     "Outcome",
@@ -73,26 +77,32 @@ __all__ = [
     "Table",
     "Text",
     "TraincoreError",
+    "evaluate",
+    "fit",
     "flatten_hparams",
     "history",
     "hookimpl",
     "iter_history",
+    "load",
     "lock_run",
+    "measure_latency",
     "option",
+    "predict",
     "read_run",
     "redact",
+    "seed",
     "sync_folder",
     "warn",
     "write_atomically",
 ]
 
 _LOADED_ON_USE = {
-    "Audio": "_media",
-    "Histogram": "_media",
-    "Image": "_media",
+    **dict.fromkeys(("Audio", "Histogram", "Image", "Table", "Text"), "_media"),
+    **dict.fromkeys(
+        ("Latency", "evaluate", "fit", "measure_latency", "predict", "seed"), "_recipes"
+    ),
+    **dict.fromkeys(("Loaded", "load"), "_load"),
     "Run": "_run",
-    "Table": "_media",
-    "Text": "_media",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name

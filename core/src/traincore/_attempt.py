@@ -15,7 +15,7 @@ from traincore._ending import Ending
 from traincore._errors import ConfigError
 from traincore._events import Alert, CheckpointSaved, Outcome
 from traincore._folder import RUN_FILE, RunInfo, lock_run, read_run_file
-from traincore._history.lineage import lineage
+from traincore._history.lineage import Span
 from traincore._history.scribe import Scribe
 from traincore._history.writer import Journal
 from traincore._hparams import hparam_changes
@@ -81,6 +81,7 @@ class Attempt:
                 held.enter_context(lock_run(folder))
             earlier = read_run_file(folder)
             self._restore(earlier)
+            inherits = self.origin.history(folder) if self.origin else []
             if not was_a_run:
                 _make_folder(folder)
                 held.enter_context(lock_run(folder))
@@ -95,7 +96,7 @@ class Attempt:
                 self.store.open_store(
                     folder=folder, damaged=self.origin.damaged if self.origin else ()
                 )
-            self._start_recording()
+            self._start_recording(inherits)
             self._assemble_loop()
             self._held = held.pop_all()
 
@@ -159,12 +160,9 @@ class Attempt:
             state, kept = self.keeper.capture()
             self.store.check_snapshot(snapshot=self._snapshot("", state, {"kept": kept}, {}))
 
-    def _start_recording(self) -> None:
+    def _start_recording(self, inherits: list[Span]) -> None:
         settings, origin, attend = self._settings, self.origin, self.requests.attend
-        cut, inherits = 0, []
-        if origin is not None and origin.is_own:
-            cut = origin.snapshot.internal["last_record"]
-            inherits = lineage(settings.folder, origin.snapshot.internal["attempt"], cut)
+        cut = inherits[-1].last if inherits else 0
         journal = Journal(settings.folder, self.register.attempt, inherits)
         info = SinkInfo(
             run_id=self.register.run_id,

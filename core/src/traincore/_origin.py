@@ -8,6 +8,7 @@ from pathlib import Path
 from traincore._checkpoints import Checkpoint, Snapshot
 from traincore._errors import CheckpointError, ConfigError, DamagedCheckpointError
 from traincore._folder import RUN_FILE, RunInfo
+from traincore._history.lineage import Span, lineage
 from traincore._messages import warn
 from traincore._plugins.hooks import Hooks
 
@@ -22,6 +23,11 @@ class Origin:
     is_own: bool
     """It is this run's checkpoint, so the history goes on from it."""
     damaged: Sequence[Checkpoint] = ()
+
+    def history(self, folder: Path) -> list[Span]:
+        """The records that the new attempt builds on."""
+        internal = self.snapshot.internal
+        return lineage(folder, internal["attempt"], internal["last_record"]) if self.is_own else []
 
 
 def choose_origin(
@@ -61,7 +67,7 @@ def newest_whole(store: Hooks, checkpoints: Sequence[Checkpoint]) -> Origin:
             damage[checkpoint.path] = error
             continue
         for found in damage.values():
-            warn(f"{found} Using the older {checkpoint.path.name}.")
+            warn(f"{found} Using {checkpoint.path.name} instead.")
         return Origin(checkpoint, snapshot, True, [c for c in checkpoints if c.path in damage])
     raise DamagedCheckpointError(
         "Every checkpoint of this run is damaged:\n  "

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from traincore._loop.values import check_name
 from traincore._messages import keep_environment_secrets
 from traincore._plugins.hooks import function_plugin
 from traincore._plugins.loader import PluginChoice, load_plugins, validate
+from traincore._provenance import without_secrets
 from traincore._state import generators
 from traincore._state.keeper import Keeper
 
@@ -60,6 +62,7 @@ class Run:
         strict: bool = False,
     ) -> None:
         keep_environment_secrets()
+        without_secrets(sys.argv)  # learns them, for the hparams that repeat them
         with generators.undisturbed():  # importing a vendor's SDK may draw from them
             self._settings = Settings(
                 folder=Path(_path("folder", folder)).expanduser().absolute(),
@@ -252,6 +255,14 @@ class Run:
     def outcome(self) -> Outcome | None:
         """How the run ended, once it has."""
         return self._attempt.outcome
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def world_size(self) -> int:
+        return 1
 
     # What the run was given
 

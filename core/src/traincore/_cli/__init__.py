@@ -13,6 +13,8 @@ from traincore._plugins.discovery import COMMANDS, Catalog
 # By name: the module that holds it as `command`, and its line in the help.
 _BUILT_IN = {
     "list-plugins": ("list_plugins", "List the installed plugins, or describe one."),
+    "new-plugin": ("new_plugin", "Start a plugin package of your own."),
+    "replay": ("replay", "Send a run's history to a sink."),
 }
 
 

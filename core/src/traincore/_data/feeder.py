@@ -41,12 +41,9 @@ class Feeder:
         if self._has_looked:
             return
         self._has_looked = True
-        self._memory.note_what_exists()
-        self._bystanders = [
-            (weakref.ref(loader), self._unkept_generators(loader))
-            for loader in inspection.live_loaders()
-            if hasattr(loader, "_iterator")
-        ]
+        loaders = inspection.live_loaders()
+        self._memory.note_what_exists(loaders)
+        self._bystanders = [(weakref.ref(each), self._unkept_generators(each)) for each in loaders]
 
     def start(self, loader: Any, phase: str) -> Source:
         kept = self._keeper.generators()

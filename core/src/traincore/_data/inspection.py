@@ -4,8 +4,9 @@ import gc
 import sys
 import zlib
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
-from types import FrameType, GeneratorType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from torch.utils.data import DataLoader
 
 from traincore._state.generators import GENERATOR_TYPES
 
-_SEARCH_DEPTH = 5
 _ITEMS_SEARCHED = 32
 _ELEMENTS_SUMMED = 4096
 
@@ -32,42 +32,55 @@ def own_generators(loader: object) -> list[torch.Generator]:
 
 def private_generator(loader: object, known: Collection[object]) -> str | None:
     """The path to a generator that a loader's dataset, transforms or sampler keep to themselves."""
-    seen = {id(generator) for generator in known}
-    level: list[tuple[str, Any]] = [("loader", loader)]
-    for _ in range(_SEARCH_DEPTH):
-        deeper = []
-        for path, thing in level:
-            if id(thing) not in seen:
-                seen.add(id(thing))
-                if isinstance(thing, GENERATOR_TYPES):
-                    return path
-                deeper += [(path + step, member) for step, member in _members(thing)]
-        level = deeper
+    known_ids = set(map(id, known))
+    for path, thing in _reachable([("loader", loader)], depth=5):
+        if issubclass(type(thing), GENERATOR_TYPES) and id(thing) not in known_ids:
+            return path
     return None
 
 
-def _members(thing: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(thing, list | tuple):
-        yield from ((f"[{i}]", item) for i, item in enumerate(thing[:_ITEMS_SEARCHED]))
-    elif not isinstance(thing, type | ModuleType | GeneratorType | torch.Tensor):
-        attributes = islice(getattr(thing, "__dict__", {}).items(), 8 * _ITEMS_SEARCHED)
-        yield from ((f".{name}", value) for name, value in attributes if name != "_iterator")
-
-
 def live_loaders() -> list[DataLoader[Any]]:
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), DataLoader)]
+    kinds: list[type] = [DataLoader]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    found = (thing for thing in gc.get_referrers(*kinds) if type(thing) in kinds)
+    return [loader for loader in found if hasattr(loader, "_iterator")]  # else it is half made
 
 
-def ids_of_live(type_names: Collection[str]) -> set[int]:
-    """The objects of these types that exist now, including those that `gc` does not track."""
-    things = gc.get_referents(*gc.get_objects())
-    frame: FrameType | None = sys._getframe().f_back
+def named_by_script() -> Iterator[object]:
+    """What the variables of the calling code hold, and what that holds, a little way down."""
+    variables: list[tuple[str, Any]] = []
+    frame: FrameType | None = sys._getframe()
     while frame is not None:
-        things += frame.f_locals.values()
+        if not frame.f_globals.get("__name__", "").startswith("traincore."):
+            variables += [*frame.f_locals.items(), *frame.f_globals.items()]
         frame = frame.f_back
-    things += gc.get_referents(*(t for t in things if type(t) is dict and not gc.is_tracked(t)))
-    kinds = {kind for kind in set(map(type, things)) if kind.__name__ in type_names}
-    return {id(thing) for thing in things if type(thing) in kinds}
+    return (thing for _, thing in _reachable(variables, depth=3))
+
+
+def _reachable(level: list[tuple[str, Any]], depth: int) -> Iterator[tuple[str, Any]]:
+    seen = set()
+    for _ in range(depth):
+        deeper: list[tuple[str, Any]] = []
+        for path, thing in level:
+            if id(thing) not in seen:
+                seen.add(id(thing))
+                yield path, thing
+                deeper += [(path + step, member) for step, member in _members(thing)]
+        level = deeper
+
+
+def _members(thing: Any) -> list[tuple[str, Any]]:
+    kind = type(thing)  # isinstance would run the code of lazy proxies
+    if kind in (list, tuple):
+        return [(f"[{index}]", item) for index, item in enumerate(thing[:_ITEMS_SEARCHED])]
+    if kind is dict:
+        return [("[...]", item) for item in islice(thing.values(), _ITEMS_SEARCHED)]
+    if not issubclass(kind, type | ModuleType | FunctionType | torch.Tensor):
+        with suppress(AttributeError):
+            attributes = list(object.__getattribute__(thing, "__dict__").items())
+            return [(f".{name}", value) for name, value in attributes if name != "_iterator"]
+    return []
 
 
 def fingerprint(batch: Any, checksum: int = 0, depth: int = 0) -> int:

@@ -3,7 +3,8 @@
 A loader's own generator, its persistent workers and its `state_dict` outlive a pass, but the run
 meets a loader only when a pass begins. So each gets a slot here, and after a resume a loader
 claims the saved slot of its phase. What the script makes anew for every pass is not restored: the
-script will make it again.
+script will make it again. Two passes show which is which. After only one, what existed before the
+loops counts as long-lived.
 """
 
 import weakref
@@ -51,24 +52,30 @@ class LoaderMemory:
     def __init__(self, saved: Mapping[str, Any] | None, doubt: Callable[[str], None]) -> None:
         self._doubt = doubt
         self._existing: set[int] = set()
+        self._guesses: dict[tuple[str, str], bool] = {}  # by phase and look: does it run on?
         pool = [_Generator(**fields) for fields in saved["generators"]] if saved else []
         self.slots = [
             Slot(**{**fields, "generators": [pool[index] for index in fields["generators"]]})
             for fields in (saved["slots"] if saved else ())
         ]
 
-    def note_what_exists(self) -> None:
+    def note_what_exists(self, loaders: list[DataLoader[Any]]) -> None:
         """Call before the loops. What was used just once is long-lived if it exists by now."""
-        kinds = {s.kind for s in self.slots if s.passes == 1 and (s.workers or s.own_state)}
-        if any(g.passes == 1 and not g.renewed for slot in self.slots for g in slot.generators):
-            kinds.add(torch.Generator.__name__)
-        self._existing = inspection.ids_of_live(kinds) if kinds else set()
+        things: list[object] = [
+            *loaders,
+            *(g for x in loaders for g in inspection.own_generators(x)),
+        ]
+        if any(slot.passes == 1 for slot in self.slots):
+            kinds = {torch.Generator.__name__, *(slot.kind for slot in self.slots)}
+            things += (t for t in inspection.named_by_script() if type(t).__name__ in kinds)
+        self._existing = set(map(id, things))
 
     def begin_pass(self, loader: Any, phase: str, kept: Mapping[str, Any]) -> Slot | None:
         """Find a loader's slot. The generators in `kept` are restored elsewhere."""
         own = [g for g in inspection.own_generators(loader) if g not in kept.values()]
         if not (own or has_state_dict(loader) or getattr(loader, "persistent_workers", False)):
             return None
+        self._check_guess(self._guesses.pop((phase, _look_of(loader)), None), own)
         slot = next((s for s in self.slots if s.loader and s.loader() is loader), None)
         slot = slot or self._claim(loader, phase, own) or self._new_slot(loader, phase)
         before, slot.generators = slot.generators, []
@@ -105,6 +112,15 @@ class LoaderMemory:
             "slots": [_saved_slot(slot, list(pool)) for slot in self.slots],
         }
 
+    def _check_guess(self, guess: bool | None, own: list[torch.Generator]) -> None:
+        """A second pass shows whether a generator that was used just once was judged rightly."""
+        runs_on = any(self.knows(g) and not _is_freshly_seeded(g) for g in own)
+        if guess not in (None, runs_on):
+            self._doubt(
+                "after one pass it was not clear whether a loader's generator is seeded again for "
+                "each pass, and it was judged wrongly. Put that generator in state"
+            )
+
     def _memory_of(self, generator: object) -> _Generator | None:
         return next((g for s in self.slots for g in s.generators if g.live is generator), None)
 
@@ -123,9 +139,12 @@ class LoaderMemory:
         slot = candidates[0]
         slot.loader = _reference_to(loader)
         for memory, generator in zip(slot.generators, own, strict=False):
-            lives_long = memory.passes > 1 or id(generator) in self._existing
-            is_same = lives_long and not memory.renewed and memory.seed == generator.initial_seed()
-            if is_same and memory.live is None and not self.knows(generator):
+            is_taken = memory.live is not None or self.knows(generator)
+            if is_taken or memory.renewed or memory.seed != generator.initial_seed():
+                continue
+            if memory.passes == 1:
+                self._guesses[phase, slot.look] = id(generator) in self._existing
+            if memory.passes > 1 or id(generator) in self._existing:
                 memory.live = generator
                 generators.set_state(generator, memory.state)
         if slot.passes == 1 and id(loader) not in self._existing:

@@ -16,8 +16,8 @@ from traincore._records import Record
 MAX_PAYLOAD = 1 << 28
 _MARK = b"\xf7TCJ"
 _FIELDS = struct.Struct("<QIII")  # first record's number, records, payload's size and CRC-32
-_CRC = struct.Struct("<I")
-_HEAD_SIZE = len(_MARK) + _FIELDS.size + _CRC.size
+_UINT32 = struct.Struct("<I")
+_HEAD_SIZE = len(_MARK) + _FIELDS.size + _UINT32.size
 _ROW = "<Iqqd"  # shape, step, epoch, time
 _SEARCH_CHUNK = 1 << 16
 
@@ -50,7 +50,7 @@ def encode(records: Sequence[Record]) -> bytes:
         rows.append(known[1].pack(known[0], record.step, record.epoch, record.time, *values))
     payload = b"".join([json.dumps(shapes).encode(), b"\n", *rows])
     fields = _FIELDS.pack(records[0].number, len(records), len(payload), zlib.crc32(payload))
-    return b"".join([_MARK, fields, _CRC.pack(zlib.crc32(fields)), payload])
+    return b"".join([_MARK, fields, _UINT32.pack(zlib.crc32(fields)), payload])
 
 
 def scan(file: BinaryIO, offset: int) -> Iterator[Frame]:
@@ -60,8 +60,8 @@ def scan(file: BinaryIO, offset: int) -> Iterator[Frame]:
         head = file.read(_HEAD_SIZE)
         if len(head) < _HEAD_SIZE:
             return
-        fields = head[len(_MARK) : -_CRC.size]
-        if head.startswith(_MARK) and head.endswith(_CRC.pack(zlib.crc32(fields))):
+        fields = head[len(_MARK) : -_UINT32.size]
+        if head.startswith(_MARK) and head.endswith(_UINT32.pack(zlib.crc32(fields))):
             first, records, size, crc = _FIELDS.unpack(fields)
             frame = Frame(first, records, size, crc, offset + _HEAD_SIZE)
             yield frame
@@ -73,30 +73,33 @@ def scan(file: BinaryIO, offset: int) -> Iterator[Frame]:
             offset += 1 + (found if found >= 0 else _SEARCH_CHUNK)
 
 
-def decode(file: BinaryIO, frame: Frame) -> list[Record]:
-    """A frame's records, or none if it is torn or damaged."""
+def decode(file: BinaryIO, frame: Frame, skip_train: bool = False) -> list[Record] | None:
+    """A frame's records, or None if it is torn or damaged."""
     file.seek(frame.offset)
     payload = file.read(min(frame.size, MAX_PAYLOAD))
     if len(payload) != frame.size or zlib.crc32(payload) != frame.crc:
-        return []
+        return None
     try:
-        return _rows(payload, frame)
+        return _rows(payload, frame, skip_train)
     except (ValueError, TypeError, LookupError, RecursionError, struct.error):
-        return []
+        return None
 
 
-def _rows(payload: bytes, frame: Frame) -> list[Record]:
+def _rows(payload: bytes, frame: Frame, skip_train: bool) -> list[Record]:
     offset = payload.index(b"\n") + 1
     shapes = []
     for phase, names, kinds in json.loads(payload[:offset]):
         if set(kinds) - {"q", "d"}:
             raise ValueError(kinds)
         shapes.append((phase, names, struct.Struct(_ROW + kinds)))
-    records = []
+    records: list[Record] = []
+    if skip_train and all(phase == "train" for phase, _, _ in shapes):
+        return records
     for number in range(frame.first, frame.first + frame.records):
-        phase, names, row = shapes[_CRC.unpack_from(payload, offset)[0]]
-        _, step, epoch, time, *values = row.unpack_from(payload, offset)
+        phase, names, row = shapes[_UINT32.unpack_from(payload, offset)[0]]
+        if not (skip_train and phase == "train"):
+            _, step, epoch, time, *values = row.unpack_from(payload, offset)
+            by_name = MappingProxyType(dict(zip(names, values, strict=True)))
+            records.append(Record(number, step, epoch, time, phase, by_name))
         offset += row.size
-        by_name = MappingProxyType(dict(zip(names, values, strict=True)))
-        records.append(Record(number, step, epoch, time, phase, by_name))
     return records

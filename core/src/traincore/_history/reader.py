@@ -27,22 +27,27 @@ def iter_history(
     attempt: int | None = None,
     after: int = 0,
     until: int | None = None,
+    skip_train: bool = False,
 ) -> Iterator[Record]:
-    """Like `history`, in constant memory, for the numbers above `after` and up to `until`."""
+    """Like `history`, in constant memory, for the numbers above `after` and up to `until`.
+
+    `skip_train` leaves out the records of steps, which is far quicker than reading past them.
+    """
     folder = Path(path)
     latest = latest_attempt(folder)
     if not latest and not (folder / RUN_FILE).is_file():
         raise ConfigError(f"{folder} is not a run's folder: it has no {RUN_FILE} and no history.")
     if attempt is not None and not 1 <= attempt <= latest:
         raise ConfigError(f"{folder} has no attempt {attempt}. Its last is {latest}.")
-    reader = Reader(folder, lineage(folder, attempt or latest))
+    reader = Reader(folder, lineage(folder, attempt or latest), skip_train)
     return reader.read(after, ENDLESS if until is None else until)
 
 
 class Reader:
     """Reads ranges of one history. Successive ranges cost no more than one long one."""
 
-    def __init__(self, run_folder: Path, spans: list[Span]) -> None:
+    def __init__(self, run_folder: Path, spans: list[Span], skip_train: bool = False) -> None:
+        self._skip_train = skip_train
         self._folder = run_folder
         self._spans = spans
         self._bookmarks: dict[int, tuple[int, int]] = {}  # by attempt: a number and its offset
@@ -69,9 +74,9 @@ class Reader:
                     continue
                 if frame.first > last:
                     break
-                if records := frames.decode(file, frame):
+                if (records := frames.decode(file, frame, self._skip_train)) is not None:
                     _report_loss(path, after, frame.first - 1)
-                    yield from records[max(after + 1 - frame.first, 0) : last + 1 - frame.first]
+                    yield from [each for each in records if after < each.number <= last]
                     after = final
                 if after >= last:
                     return

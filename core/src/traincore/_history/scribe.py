@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from types import MappingProxyType
 
-from traincore._events import Event
+from traincore._events import Event, PassEnded
 from traincore._history.draft import Draft
 from traincore._history.writer import Journal
 from traincore._loop.means import means_of_entries
@@ -93,9 +93,8 @@ class Scribe:
                 return
 
     def _drain(self) -> None:
-        progress = self._progress()
         drafts: list[Draft] = []
-        count = len(self._queue)
+        progress, count = self._progress(), len(self._queue)
         for _ in range(count):
             item = self._queue.popleft()
             if type(item) is tuple:
@@ -106,7 +105,8 @@ class Scribe:
             drafts = []
             if isinstance(item, Event):
                 self._sinks.put_event(item)
-                progress = None  # it may be about a pass that has ended since
+                if isinstance(item, PassEnded):
+                    progress = None  # it may be about that pass
             elif isinstance(item, Future):
                 self._guarded(self._journal.sync)
                 item.set_exception(self._error) if self._error else item.set_result(None)
@@ -122,10 +122,12 @@ class Scribe:
         number = self._written
         for step, epoch, time, phase, entries, by_name in drafts:
             number += 1
-            values = MappingProxyType(means_of_entries(entries))
-            records.append(Record(number, step, epoch, time, phase, values, NO_MEDIA))
-            if by_name:
-                media[number] = by_name
+            values = means_of_entries(entries)
+            records.append(
+                Record(number, step, epoch, time, phase, MappingProxyType(values), NO_MEDIA)
+            )
+            if by_name:  # a name that is a number too stays one, and its media get another
+                media[number] = {f"{k}/media" if k in values else k: v for k, v in by_name.items()}
         if records:
             self._written = number
             self._journal.append(records)

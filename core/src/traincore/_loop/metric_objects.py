@@ -53,9 +53,7 @@ def _results(name: str, metric: Any) -> dict[str, float]:
 def _parts(metric: Any) -> list[Any]:
     """A metric and those nested in it that hold state which `state=` would not have saved."""
     modules = metric.modules() if hasattr(metric, "modules") else ()
-    return [
-        part for part in modules if getattr(part, "metric_state", None) and not part.state_dict()
-    ]
+    return [part for part in modules if hasattr(part, "merge_state") and not part.state_dict()]
 
 
 def _parts_state(metric: Any) -> list[dict[str, Any]]:
@@ -68,7 +66,7 @@ def _merge(name: str, metric: Any, saved_parts: list[dict[str, Any]]) -> None:
             raise TypeError("it is not a torchmetrics metric")
         merged: set[int] = set()  # a collection's members may share their tensors
         for part, saved in zip(_parts(metric), saved_parts, strict=True):
-            if merged.isdisjoint(map(id, part.metric_state.values())):
+            if saved and merged.isdisjoint(map(id, part.metric_state.values())):
                 merged.update(map(id, part.metric_state.values()))
                 part.merge_state({key: _to(value, part.device) for key, value in saved.items()})
     except Exception as error:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from traincore._errors import StateError
@@ -102,6 +103,8 @@ def _load(thing: Any, saved: Any, devices: list[str] | None, in_place: InPlace) 
         modules.load_bare_state(thing, saved | extras)
     elif has_state_dict(thing):
         thing.load_state_dict(copy_tree(saved, devices))
+        if isinstance(thing, torch.optim.Optimizer):
+            vars(thing)["_opt_called"] = True  # or a scheduler warns that it has never stepped
     elif isinstance(thing, dict):
         in_place.restore_dict(thing, saved, copy_tree(saved, devices))
     else:
