@@ -1,0 +1,136 @@
+"""The sink's options and hooks."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import Any, Literal
+
+import traincore
+from traincore import hookimpl, option
+from traincore_wandb._artifact import Upload, pin, stage
+from traincore_wandb._feed import Feed
+from traincore_wandb._process import ClientError, ClientProcess
+
+_CHECK_TIMEOUT = 120.0
+
+
+@dataclass(kw_only=True)
+class Wandb(traincore.Dashboard):
+    """Sends scalars, media and checkpoints to Weights & Biases."""
+
+    project: str | None = option(None, help="The W&B project.")
+    entity: str | None = option(None, help="The user or team that owns the project.")
+    name: str | None = option(None, help="The name shown in W&B. By default, the run's.")
+    group: str | None = option(None, help="A group of runs that belong together.")
+    tags: Sequence[str] = option((), help="Labels for the run.")
+    notes: str | None = option(None, help="A description of the run.")
+    mode: Literal["online", "offline", "disabled"] | None = option(
+        None,
+        help="Upload, write to disk for `wandb sync`, or do nothing. By default, as W&B is set.",
+    )
+    artifact: Literal["best", "last"] | None = option(
+        None, help="The checkpoint to upload when the run ends."
+    )
+
+    def __post_init__(self) -> None:
+        self._users_run: Any = None
+        self._feed: Feed | None = None
+
+    def validate(self) -> None:
+        self._feed = None
+        self._users_run = getattr(sys.modules.get("wandb"), "run", None)
+        if self._users_run is None and (problem := self._ask_the_sdk()):
+            raise traincore.ConfigError(traincore.redact(f"Plugin 'wandb': {problem.rstrip('.')}."))
+
+    @hookimpl
+    def open_sink(self, info: traincore.SinkInfo) -> int:
+        self._info = info
+        if info.resumed_from:  # a kill may have come between its commit and its event
+            self._consider(info.resumed_from)
+        if self._feed is None or self._feed.info != info:
+            self._feed = Feed(info, self.select, self._settings(), self._users_run)
+        return self._feed.open()
+
+    @hookimpl
+    def write_records(self, records: Sequence[traincore.Record]) -> None:
+        assert self._feed
+        self._feed.write(records)
+
+    @hookimpl
+    def handle_event(self, event: traincore.Event) -> None:
+        if isinstance(event, traincore.CheckpointSaved):
+            self._consider(event.checkpoint)
+
+    @hookimpl
+    def flush_sink(self) -> None:
+        assert self._feed
+        self._feed.check()
+
+    @hookimpl
+    def close_sink(self, outcome: traincore.Outcome) -> None:
+        assert self._feed
+        upload = None
+        try:
+            upload = self._stage(outcome, self._feed.folder)
+        except OSError as error:
+            traincore.warn(f"sink 'wandb' cannot upload the {self.artifact} checkpoint: {error}.")
+        try:
+            self._feed.close(outcome, upload)
+        except ClientError as error:
+            raise ClientError(f"{error}. The next start will send what is missing") from None
+        finally:
+            if upload and self._users_run is None and not self._feed.offline:
+                shutil.rmtree(upload.folder, ignore_errors=True)
+
+    def _settings(self) -> dict[str, Any]:
+        """What is not set here is left to the `WANDB_*` variables."""
+        settings = {
+            "project": self.project,
+            "entity": self.entity,
+            "run_name": self.name,
+            "run_group": self.group,
+            "run_tags": tuple(self.tags),
+            "run_notes": self.notes and traincore.redact(self.notes),
+            "mode": self.mode,
+        }
+        return {name: value for name, value in settings.items() if value}
+
+    def _ask_the_sdk(self) -> str | None:
+        """Only it knows all the places where a mode or a key may come from."""
+        problem: str | None = None
+        deadline = monotonic() + _CHECK_TIMEOUT
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            client = ClientProcess(Path(folder), {}, lambda: deadline - monotonic())
+            try:
+                problem = client.call("check", self._settings())
+                client.call("leave")
+            except ClientError:
+                pass  # no mistake of the user's: opening will meet it too, and report it
+            finally:
+                client.kill()
+        return problem
+
+    def _consider(self, checkpoint: traincore.Checkpoint) -> None:
+        if self.artifact == "best" and checkpoint.rank == 1 and "best" in checkpoint.kept_for:
+            pin(checkpoint, self._info.folder / "best")
+
+    def _stage(self, outcome: traincore.Outcome, folder: Path) -> Upload | None:
+        if not self.artifact or not outcome.checkpoint or outcome == "interrupted":
+            return None  # an interrupted run has little time, and will go on
+        place = self._info.folder / self.artifact
+        self._consider(outcome.checkpoint)
+        if self.artifact == "last":
+            pin(outcome.checkpoint, place)
+        upload = stage(place, folder / "artifacts" / f"attempt-{self._info.attempt}", self.artifact)
+        if self.artifact == "last":
+            shutil.rmtree(place, ignore_errors=True)
+        elif not upload:
+            traincore.warn(
+                "sink 'wandb' has no best checkpoint to upload. Set the checkpoint plugin's "
+                'monitor and keep_best, or use artifact="last".'
+            )
+        return upload
