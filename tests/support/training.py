@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+import torch._dynamo  # an optimizer would import it, and keep its caller's loaders alive
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 

@@ -121,3 +121,21 @@ def break_filesystem_operation(folder, job, nth, kill):
     job.plugins = {**job.plugins, "disarm": Disarm()}
     training.train(folder, job, trap)
     return "unreached" if len(seen) < nth else "survived"
+
+
+def list_writes(folder, job):
+    written = []
+
+    def audit(event, arguments):
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            written.append(arguments[0])
+        elif event == "os.rename":
+            written.extend(arguments[:2])
+
+    def trap(here, run):
+        if here == "entered":
+            sys.addaudithook(audit)
+
+    sys.dont_write_bytecode = True
+    training.train(folder, job, trap)
+    return [str(path) for path in written]

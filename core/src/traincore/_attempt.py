@@ -76,6 +76,8 @@ class Attempt:
     def open(self) -> None:
         """Everything that can be refused is, before anything on disk changes."""
         settings, folder = self._settings, self._settings.folder
+        if self.store is not None:
+            self.store.prepare_folder(folder=folder)
         with ExitStack() as held:
             if was_a_run := (folder / RUN_FILE).exists():
                 held.enter_context(lock_run(folder))
@@ -121,7 +123,7 @@ class Attempt:
         with self._held, signals.shielded():
             if error is None:
                 ending.attempt(self.loop.finish)
-            self.loop.nesting.frames.clear()
+            self.loop.release()
             if not signals.hurried:
                 ending.attempt(self.saver.finish)
             for plugin in self._started:
@@ -132,7 +134,12 @@ class Attempt:
             ending.attempt(lambda: self.register.end(self._outcome(ending)))
             self.outcome = self._outcome(ending)
             timeout = 0 if signals.hurried else self._settings.close_timeout
-            ending.attempt(partial(self._sinks.close, self.outcome, timeout))
+            self._sinks.begin_closing(self.outcome, timeout)
+            if self.store is not None:
+                ending.attempt(
+                    partial(self.store.close_store, outcome=self.outcome, timeout=timeout)
+                )
+            ending.attempt(self._sinks.wait)
             if self._settings.strict:
                 ending.attempt(self._sinks.raise_errors)
         if (replacement := ending.to_raise()) is not None:

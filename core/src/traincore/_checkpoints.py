@@ -18,7 +18,7 @@ class Checkpoint:
     kept_for: tuple[str, ...] = ()
     """Why the store keeps it, such as `last` and `best`."""
     rank: int | None = None
-    """Its place by the monitored metric, 1 for the best, or None if it has no score."""
+    """Its place among the kept ones by the monitored metric, from 1; None without a score."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ class Feeder:
         self._warnings = OnceEach()
         self._memory = LoaderMemory(saved, self.doubt)
         self._has_looked = False
+        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self._inspected: set[str] = set()
         self._bystanders: list[tuple[weakref.ref[DataLoader[Any]], Any]] = []
 
@@ -60,6 +61,10 @@ class Feeder:
         )
         source.resume(saved)
         return source
+
+    def release(self) -> None:
+        for source in self._sources:
+            source.release()
 
     def state_dict(self) -> dict[str, Any]:
         return self._memory.state_dict()
@@ -101,7 +106,9 @@ class Feeder:
             self._inspected.add(phase)
             if reason := self._obstacle_in(loader):
                 self.doubt(reason)
-        return kind(loader, slot, self._keeper.generators, self._signals, self.doubt)
+        source = kind(loader, slot, self._keeper.generators, self._signals, self.doubt)
+        self._sources.add(source)
+        return source
 
     def _obstacle_in(self, loader: Any) -> str | None:
         has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0

@@ -78,15 +78,17 @@ class LoaderMemory:
         self._check_guess(self._guesses.pop((phase, _look_of(loader)), None), own)
         slot = next((s for s in self.slots if s.loader and s.loader() is loader), None)
         slot = slot or self._claim(loader, phase, own) or self._new_slot(loader, phase)
-        before, slot.generators = slot.generators, []
+        memories = []
         for generator in own:
             memory = self._memory_of(generator)
             if memory is None:
-                memory = _Generator(generator.initial_seed(), renewed=bool(before), live=generator)
+                replaces = bool(slot.generators)
+                memory = _Generator(generator.initial_seed(), renewed=replaces, live=generator)
             elif _is_freshly_seeded(generator):
                 memory.renewed = True
             memory.passes += 1
-            slot.generators.append(memory)
+            memories.append(memory)
+        slot.generators = memories
         slot.passes += 1
         return slot
 

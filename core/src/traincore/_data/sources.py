@@ -13,7 +13,8 @@ from traincore._signals import Signals
 from traincore._state import generators
 from traincore._state.trees import copy_tree
 
-OTHER_ORDER = (
+_SIGNS_OF_DEAD_WORKERS = (RuntimeError, OSError, EOFError)
+_OTHER_ORDER = (
     "the loader gives other batches than before. Seed whatever decides its order, and call any "
     "set_epoch at the top of the epoch"
 )
@@ -39,12 +40,12 @@ class Source:
         self._signals = signals
         self._doubt = doubt
         self._fetched = 0
+        self._was_revived = False
         self._at_start: Mapping[str, Any] = {}
         self._iterator: Iterator[Any] = iter(())
 
     def batches(self) -> Iterator[Any]:
         """The rest of the pass. Workers that die of the run's own signal are started again."""
-        was_revived = False
         while True:
             try:
                 if self._signals.received is not None:
@@ -52,12 +53,8 @@ class Source:
                 batch = next(self._iterator)
             except StopIteration:
                 return
-            except (RuntimeError, OSError, EOFError) as error:
-                if not self._signals.arrives_soon():
-                    raise
-                if was_revived or not self._can_start_again():
-                    raise self._signals.exception() from error
-                was_revived = True
+            except _SIGNS_OF_DEAD_WORKERS as error:
+                self._allow_revival(error)
                 self.resume(self.state_dict())
                 continue
             self._fetched += 1
@@ -68,7 +65,12 @@ class Source:
 
     def start(self) -> None:
         self._at_start = generators.capture(self._generators())
-        self._iterator = self._open()
+        try:
+            self._iterator = self._open()
+        except _SIGNS_OF_DEAD_WORKERS as error:
+            self._allow_revival(error)
+            generators.restore(self._generators(), self._at_start)
+            self._iterator = self._open()
         self._signals.guard_against_dying_workers()
 
     def resume(self, saved: Mapping[str, Any]) -> None:
@@ -91,6 +93,10 @@ class Source:
     def leave(self) -> None:
         """The pass was left before its end."""
 
+    def release(self) -> None:
+        """Let the loader's workers end, though a traceback may keep this object alive."""
+        self._iterator = iter(())
+
     def _reopen(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Any]:
         """The generators are as at the start of the pass. `now` has them as they will be."""
         iterator = self._open()
@@ -109,6 +115,13 @@ class Source:
 
     def _can_start_again(self) -> bool:
         return False
+
+    def _allow_revival(self, error: BaseException) -> None:
+        if not self._signals.arrives_soon():
+            raise error
+        if self._was_revived or not self._can_start_again():
+            raise self._signals.exception() from error
+        self._was_revived = True
 
     def _generators(self) -> dict[str, Any]:
         own = inspection.own_generators(self._loader)
@@ -154,7 +167,7 @@ class Replayed(Source):
         for batch in islice(iterator, min(self._fetched, 1)):
             self._see_first(batch)
             if self._first != saved["first"]:
-                self._doubt(OTHER_ORDER)
+                self._doubt(_OTHER_ORDER)
         after_first = generators.capture(self._generators())
         self._discard(iterator, max(self._fetched - 1, 0))
         for name, state in generators.capture(self._generators()).items():
@@ -208,7 +221,7 @@ class Skipped(Replayed):
         running = tracked_workers(self._loader)
         if running is not None:
             self._earlier_workers = {"birth": running.birth, "workers": dict(running.workers)}
-            if not (self._signals.received is not None and running.has_dead_workers()):
+            if self._signals.received is None:  # else they may be dying of it
                 return super()._open()
             running.abandon()
         elif self.slot is not None and self._loader.persistent_workers:
@@ -231,5 +244,5 @@ class Skipped(Replayed):
         birth = earlier["birth"] if earlier else None
         tracked = Tracked(self._loader, skip=self._fetched, workers=saved["workers"], birth=birth)
         if same_workers and tracked.order() != saved["order"]:
-            self._doubt(OTHER_ORDER)
+            self._doubt(_OTHER_ORDER)
         return tracked

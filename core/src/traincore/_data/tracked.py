@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -135,13 +136,17 @@ class Tracked:
         self._indices.idle = False
 
     def _resume_workers(self, clone: DataLoader[Any], skip: int) -> None:
-        def skip_batches_and_turns() -> None:
-            self._indices.skip(skip)
-            for _ in range(skip % self._count):  # so that each batch reaches its original worker
-                next(self._iterator._worker_queue_idx_cycle)
+        # The reset makes a new cycle of workers and then prefetches, so this must come in between.
+        self._indices.before_first = partial(self._skip_batches_and_turns, skip)
+        try:
+            self._iterator._reset(clone)
+        finally:
+            self._indices.before_first = None  # a cycle would delay the workers' end by seconds
 
-        self._indices.before_next = skip_batches_and_turns
-        self._iterator._reset(clone)
+    def _skip_batches_and_turns(self, count: int) -> None:
+        self._indices.skip(count)
+        for _ in range(count % self._count):  # so that each batch reaches its original worker
+            next(self._iterator._worker_queue_idx_cycle)
 
 
 def _is_one(index: Any) -> bool:
@@ -155,7 +160,7 @@ class _Indices:
         self.latest: Any = None
         self.idle = False
         self.false_starts = 0
-        self.before_next: Callable[[], None] | None = None
+        self.before_first: Callable[[], None] | None = None
         self._sampler = sampler
         self._source: Iterator[Any] = iter(())
 
@@ -179,9 +184,8 @@ class _Indices:
         self._source = iter(())
 
     def _indices(self) -> Iterator[Any]:
-        if self.before_next is not None:
-            before_next, self.before_next = self.before_next, None
-            before_next()
+        if self.before_first is not None:
+            self.before_first()
         while (index := next(self._source, self)) is not self:
             self.latest = index
             yield index

@@ -141,6 +141,12 @@ class Loop:
         if self.approach is not None:
             self.approach.give_up()
 
+    def release(self) -> None:
+        """Let go of any open pass, so that its loader's workers end."""
+        self.nesting.frames.clear()
+        self._training = None
+        self.feeder.release()
+
     def _steps(
         self, current: Pass, batches: Iterator[tuple[T, int]], end_early: Callable[[], None]
     ) -> Iterator[T]:

@@ -94,6 +94,13 @@ class StoreHooks:
     `list_checkpoints` and `load_checkpoint`; the rest are optional.
     """
 
+    @hookspec
+    def prepare_folder(self, folder: Path) -> None:
+        """Bring in what the run needs from elsewhere. Called first, on rank 0, with no lock held.
+
+        The folder may not exist yet. Take `traincore.lock_run` to write to it.
+        """
+
     @hookspec(firstresult=True)
     def list_checkpoints(self, folder: Path) -> Sequence[Checkpoint] | None:
         """Return the committed checkpoints of the run in this folder, oldest first.
@@ -129,6 +136,10 @@ class StoreHooks:
     @hookspec
     def wait_for_checkpoints(self) -> None:
         """Block until all background work is done."""
+
+    @hookspec
+    def close_store(self, outcome: Outcome, timeout: float) -> None:
+        """The journal and `run.json` are final. Finish within `timeout` seconds."""
 
 
 class SinkHooks:

@@ -45,9 +45,15 @@ class Fanout:
             worker.wake()
 
     def close(self, outcome: Outcome, timeout: float) -> None:
-        """Close all sinks side by side, within one deadline."""
+        self.begin_closing(outcome, timeout)
+        self.wait()
+
+    def begin_closing(self, outcome: Outcome, timeout: float) -> None:
+        """Have all sinks close side by side, within one deadline."""
         for worker in self._workers:
             worker.close(outcome, timeout)
+
+    def wait(self) -> None:
         self._late = [worker.name for worker in self._workers if not worker.join()]
         for worker in self._workers:
             if summary := worker.summary():

@@ -45,8 +45,9 @@ class SinkInfo:
     def resumed(self) -> bool:
         return self.resumed_from is not None
 
-    def history(self, after: int = 0, until: int | None = None) -> Iterator[Record]:
+    def history(
+        self, after: int = 0, until: int | None = None, *, skip_train: bool = False
+    ) -> Iterator[Record]:
         """Read records from the journal: by default, those kept from earlier attempts."""
-        return iter_history(
-            self.run_folder, after=after, until=self.cut if until is None else until
-        )
+        until = self.cut if until is None else until
+        return iter_history(self.run_folder, after=after, until=until, skip_train=skip_train)

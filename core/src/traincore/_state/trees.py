@@ -7,13 +7,18 @@ from typing import Any
 
 import torch
 
+_CONTAINERS = (dict, list, tuple, deque)
+_SCALARS = {type(None), bool, int, float, str, bytes}
 
-def tensors_in(tree: Any) -> Iterator[torch.Tensor]:
+
+def tensors_in(tree: Any, within: tuple[int, ...] = ()) -> Iterator[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         yield tree
-    elif isinstance(tree, dict | list | tuple | deque):
+    elif isinstance(tree, _CONTAINERS) and id(tree) not in within:  # the store refuses a cycle
+        within = (*within, id(tree))
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from tensors_in(item)
+            if type(item) not in _SCALARS:
+                yield from tensors_in(item, within)
 
 
 def devices_in(tree: Any) -> list[str]:

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import traincore
 from traincore import Checkpoint, ConfigError, Outcome, Run, Snapshot, hookimpl, option
 from traincore_checkpoint import _contents as contents
+from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._retention import Policy
 from traincore_checkpoint._schedule import Schedule, Scores
 from traincore_checkpoint._shelf import Shelf
@@ -39,11 +40,14 @@ class Checkpoints:
         None, help="A disk budget. It never costs the newest, the best or a milestone.", at_least=1
     )
     background: bool = option(True, help="Write from a copy while training goes on.")
+    mirror: str | None = option(None, help="An fsspec URL, such as s3://bucket/run, to copy to.")
 
     def __post_init__(self) -> None:
         self._scores = Scores()
+        self._mirror: Mirror | None = None
 
     def validate(self) -> None:
+        self._mirror = None if self.mirror is None else Mirror(self.mirror)
         if self.monitor is not None and not all(self.monitor.partition("/")):
             raise ConfigError(
                 f"Option 'monitor' of plugin 'checkpoint' is {self.monitor!r}. "
@@ -57,6 +61,11 @@ class Checkpoints:
         self._scores = Scores(**state)
 
     # The store
+
+    @hookimpl
+    def prepare_folder(self, folder: Path) -> None:
+        if self._mirror is not None:
+            self._mirror.fetch(folder)
 
     @hookimpl
     def list_checkpoints(self, folder: Path) -> list[Checkpoint]:
@@ -73,7 +82,7 @@ class Checkpoints:
     @hookimpl
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
         policy = Policy(**{field.name: getattr(self, field.name) for field in fields(Policy)})
-        self._store = Store(folder, policy, background=self.background)
+        self._store = Store(folder, policy, background=self.background, mirror=self._mirror)
         self._store.open(damaged)
         self._schedule = Schedule(policy, self.every_steps, self.every_epochs, self.every_seconds)
         for manifest in self._store.shelf.manifests():
@@ -89,7 +98,11 @@ class Checkpoints:
 
     @hookimpl
     def wait_for_checkpoints(self) -> None:
-        self._store.close()
+        self._store.wait()
+
+    @hookimpl
+    def close_store(self, timeout: float) -> None:
+        self._store.close(timeout)
 
     # When to save
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from traincore import Checkpoint, CheckpointError, Snapshot
 from traincore_checkpoint import _contents as contents
 from traincore_checkpoint._manifest import FILE_NAME, Manifest, Writers
+from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._retention import Policy
 from traincore_checkpoint._shelf import Shelf
 from traincore_checkpoint._staging import Staging
@@ -17,7 +18,10 @@ from traincore_checkpoint._staging import Staging
 class Store:
     """Writes the checkpoints of one attempt. The core lets one save finish before the next."""
 
-    def __init__(self, folder: Path, policy: Policy, *, background: bool) -> None:
+    def __init__(
+        self, folder: Path, policy: Policy, *, background: bool, mirror: Mirror | None
+    ) -> None:
+        self._mirror = mirror
         self.shelf = Shelf(folder)
         self.staging = Staging() if background else None
         self._policy = policy
@@ -28,6 +32,8 @@ class Store:
         self.shelf.clear_unfinished()
         if manifests := self.shelf.manifests():
             self._rotate(manifests[-1].policy)  # finishes a rotation that a kill cut short
+        if self._mirror is not None:
+            self._mirror.start(self.shelf.run_folder, self._policy)
 
     def save(
         self, snapshot: Snapshot, scores: Mapping[str, float]
@@ -67,10 +73,11 @@ class Store:
         if self._thread is not None:
             self._thread.join()
 
-    def close(self) -> None:
-        self.wait()
+    def close(self, timeout: float) -> None:
         if self.staging is not None:
             self.staging.release()
+        if self._mirror is not None:
+            self._mirror.close(timeout)
 
     def _commit_into(
         self,
@@ -91,6 +98,8 @@ class Store:
     ) -> Checkpoint:
         self.shelf.commit(manifest, writers, wait_for_history)
         self._rotate(self._policy)
+        if self._mirror is not None:
+            self._mirror.notify()
         return next(each for each in self.shelf.describe() if each.path.name == manifest.name)
 
     def _rotate(self, policy: Policy) -> None:

@@ -52,7 +52,7 @@ class Console:
         self._alerts = Ration("alerts")
         self._screen = choose_screen(self.interval)
         self._screen.write(_lines.opening(info))
-        for record in info.history():
+        for record in info.history(skip_train=True):
             self._remember(record)
         self._taken = info.cut
         return info.cut
