@@ -50,7 +50,7 @@ def test_several_passes_in_an_epoch_with_code_between(step, tmp_path):
                 run.log({name: offset})
                 for x in run.train([1, 2]):
                     run.log({"x": x + offset + began_at + random.random()})
-                for x in run.evaluate([1], name):
+                for _ in run.evaluate([1], name):
                     run.log({"x": random.random()})
 
     resumed, unbroken = resumed_and_unbroken(tmp_path, script, step, lambda: {"counts": {}})
