@@ -1,0 +1,9 @@
+"""Ready-made loops. They use only what `Run` offers to any loop."""
+
+from traincore._recipes.evaluation import evaluate
+from traincore._recipes.latency import Latency, measure_latency
+from traincore._recipes.prediction import predict
+from traincore._recipes.seeding import seed
+from traincore._recipes.training import fit
+
+__all__ = ["Latency", "evaluate", "fit", "measure_latency", "predict", "seed"]

@@ -1,0 +1,46 @@
+"""What `fit` adds to a run's state, and what it takes back from the best checkpoint."""
+
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+from torch import nn
+
+from traincore._errors import ConfigError
+from traincore._load import load
+from traincore._run import Run
+
+
+def entry_of(run: Run, thing: object) -> str | None:
+    """The name of the entry of the run's state that is the thing, or wraps or contains it."""
+    for name, entry in run.state.items():
+        parts = entry.modules() if isinstance(entry, nn.Module) else [entry]
+        if any(part is thing for part in parts):
+            return name
+    return None
+
+
+def keep(run: Run, name: str, thing: object) -> str:
+    """Have the run save and restore the thing, unless it does so already. Returns its entry."""
+    if (entry := entry_of(run, thing)) is None:
+        names = (name if n == 1 else f"{name}_{n}" for n in count(1))
+        entry = next(each for each in names if each not in run.state)
+        run.add_state(entry, thing)
+    return entry
+
+
+def ranking_store(run: Run) -> Any:
+    """The run's store, unless it is plain that it will have no best checkpoint."""
+    store = next((each for each in run.plugins.values() if hasattr(each, "save_checkpoint")), None)
+    if store is None or getattr(store, "monitor", "its own way") is None:
+        raise ConfigError(
+            "load_best needs checkpoints that are ranked by a metric. "
+            'Give the run plugins={"checkpoint": {"monitor": "val/loss"}}.'
+        )
+    return store
+
+
+def restore_best(run: Run, entries: Mapping[str, object]) -> None:
+    """No boundary follows, so the last checkpoint stays what it is."""
+    run.checkpoints()  # waits for the last commit, which may be the best
+    load(run.folder, entries, "best", store=ranking_store(run))
