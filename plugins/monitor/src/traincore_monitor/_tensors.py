@@ -1,0 +1,71 @@
+"""Finding the tensors in a run's state, and looking at them without changing them."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import traincore
+
+_HISTOGRAM_SAMPLE = 1 << 16
+_HALVES = (torch.float16, torch.bfloat16)
+_INEXACT = (*_HALVES, torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def named_tensors(state: Mapping[str, Any], *, buffers: bool) -> Iterator[tuple[str, Tensor]]:
+    """The weights of the state's modules, as `ENTRY.NAME`, less those that hold no floats."""
+    for entry, thing in state.items():
+        if isinstance(thing, nn.Module):
+            others = thing.named_buffers(entry) if buffers else ()
+            for name, tensor in chain(thing.named_parameters(entry), others):
+                if _holds_floats(tensor):
+                    yield name, tensor
+
+
+def norm(gradients: Iterable[Tensor]) -> Tensor:
+    """The 2-norm of them all, left on their device."""
+
+    def part(gradient: Tensor) -> Tensor:
+        values = _stored_values(gradient)
+        is_half = values.dtype in _HALVES  # whose own norm would overflow, or keep three digits
+        return torch.linalg.vector_norm(values, dtype=torch.float32) if is_half else values
+
+    return nn.utils.get_total_norm([part(gradient) for gradient in gradients])
+
+
+def histogram(tensor: Tensor, scale: Tensor | None = None) -> traincore.Histogram:
+    """Of a large tensor's evenly spaced values, so that a whole model fits in a sink's queue."""
+    values = _stored_values(_own_share(tensor)).flatten()
+    size = values.numel()
+    # A stride that shares a factor with the shape would meet only some of the columns.
+    stride = next(n for n in count(size // _HISTOGRAM_SAMPLE + 1) if math.gcd(n, size) == 1)
+    values = values[::stride].abs() if values.is_complex() else values[::stride]
+    return traincore.Histogram(values if scale is None else values / scale.to(values.device))
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Waits for the device. The sum is quick and needs no memory, but it can overflow."""
+    values = _stored_values(_own_share(tensor))
+    return bool(values.sum().isfinite() or values.isfinite().all())
+
+
+def _holds_floats(tensor: Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor):
+        return False
+    # Other subclasses, such as quantised weights, have only a few operations.
+    is_plain = type(_own_share(tensor)) in (Tensor, nn.Parameter)
+    return is_plain and tensor.dtype in _INEXACT and not tensor.is_meta
+
+
+def _own_share(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    if tensor.layout is torch.strided:
+        return tensor
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
