@@ -408,4 +408,4 @@ def test_any_field_of_a_manifest_with_a_right_checksum_gives_only_our_errors(tmp
 )
 def test_a_tree_can_name_no_code(tree):
     with pytest.raises((ValueError, KeyError)):
-        Decoder().decode(tree, {}.__getitem__)
+        Decoder(print).decode(tree, {}.__getitem__)

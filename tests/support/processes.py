@@ -9,7 +9,15 @@ import time
 from contextlib import suppress
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "traincore._run", "traincore_checkpoint._plugin"])
+_context.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "traincore._run",
+        "traincore_checkpoint._plugin",
+    ]
+)
 
 
 def wait_until(condition, timeout=60):

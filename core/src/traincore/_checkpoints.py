@@ -1,6 +1,6 @@
 """What the core and a checkpoint store hand each other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,3 +42,5 @@ class Snapshot:
     """The position, the generators and the plugins' state. Opaque to the store."""
     wait_for_history: Callable[[], None] = field(default=lambda: None, compare=False, repr=False)
     """Blocks until the journal is on disk up to here. Call it, on any thread, before committing."""
+    wait_for_shards: Callable[[], Sequence[Any]] = field(default=tuple, compare=False, repr=False)
+    """Blocks until the other ranks' `save_shards` are done, and returns what they reported."""

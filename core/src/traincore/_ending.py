@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 
 from traincore._checkpoints import Checkpoint
+from traincore._errors import RankError
 from traincore._events import Outcome
 from traincore._loop.position import Position
 from traincore._messages import describe, redact, warn
@@ -26,6 +27,13 @@ class Ending:
                 self.error = error
             elif error is not self.error and error is not self._signals.raised:
                 warn(f"while closing the run: {describe(error)}")
+
+    def explain(self, cause: str) -> None:
+        """Another rank has gone. A collective's own error says only that a connection closed."""
+        if isinstance(self.error, RuntimeError | RankError) and self._signals.received is not None:
+            self.error = None
+        elif self.error is not None and not isinstance(self.error, RankError):
+            self.error.add_note(f"traincore: {cause}")
 
     def outcome(self, position: Position, stop: str | None, newest: Checkpoint | None) -> Outcome:
         status, reason, trace = "completed", None, None

@@ -32,6 +32,10 @@ class StateError(CheckpointError, ConfigError):
     """State that cannot be stored, or that does not fit the checkpoint."""
 
 
+class RankError(TraincoreError):
+    """Another rank has failed or gone, or the ranks are not running the same loops."""
+
+
 class SinkError(TraincoreError):
     """A sink failed in a run with `strict=True`."""
 

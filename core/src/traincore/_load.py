@@ -10,13 +10,13 @@ from typing import Any, Literal
 from traincore._checkpoints import Checkpoint, Snapshot
 from traincore._errors import ConfigError
 from traincore._folder import RUN_FILE, read_run_file
-from traincore._origin import load_snapshot, newest_whole
+from traincore._origin import Finder
 from traincore._plugins.discovery import Catalog
 from traincore._plugins.hooks import Hooks
 from traincore._plugins.loader import build_plugin
 from traincore._plugins.plugin import check_plugin
 from traincore._state import entries
-from traincore._state.trees import copy_tree
+from traincore._state.trees import copy_tree, meshes_in
 
 _DEFAULT_STORE = "checkpoint"
 
@@ -64,17 +64,15 @@ def load(
     path = Path(path).expanduser().absolute()
     if not path.exists():
         raise ConfigError(f"There is nothing at {path}. Name a run's folder or a checkpoint.")
-    hooks = _store_for(path, store)
+    finder = Finder(_store_for(path, store), meshes=meshes_in(entries.check_entries(state or {})))
     if (path / RUN_FILE).exists():
-        checkpoints = hooks.list_checkpoints(folder=path) or ()
+        checkpoints = finder.list(path)
         if not checkpoints:
             raise ConfigError(f"The run in {path} has no checkpoint.")
-        found = newest_whole(
-            hooks, checkpoints if which == "last" else _best_last(checkpoints, path)
-        )
+        found = finder.last_whole(checkpoints if which == "last" else _best_last(checkpoints, path))
         path, snapshot = found.checkpoint.path, found.snapshot
     else:
-        snapshot = load_snapshot(hooks, path)
+        snapshot = finder.load(path)
     loaded = Loaded(
         path=path,
         step=snapshot.step,

@@ -23,7 +23,7 @@ _SECRET_SHAPE = re.compile(
     r"|\b(xox[a-z]-|hf_|ghp_|github_pat_|wandb_v1_|sk-)(?=[\w-]*[A-Z0-9])[\w-]{20,}"
 )
 
-_logger = logging.getLogger("traincore")
+logger = logging.getLogger("traincore")
 _secrets: frozenset[str] = frozenset()  # replaced, never changed: other threads read it
 
 
@@ -60,7 +60,7 @@ def warn(text: str) -> None:
     This goes through the `traincore` logger and not through `warnings`, whose filters could turn
     a dashboard's outage into an exception.
     """
-    _logger.warning("traincore: %s", redact(text))
+    logger.warning("traincore: %s", redact(text))
 
 
 def describe(error: BaseException) -> str:

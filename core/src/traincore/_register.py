@@ -1,7 +1,6 @@
 """Keeping `run.json` up to date as attempts start and end."""
 
 import uuid
-from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +11,7 @@ from traincore._folder import RunInfo, this_process, write_run_file
 from traincore._history.lineage import latest_attempt
 from traincore._origin import Origin
 from traincore._provenance import provenance
+from traincore._settings import Settings
 
 
 class Register:
@@ -26,7 +26,7 @@ class Register:
             numbers.append(origin.snapshot.internal["attempt"])
         self.attempt: int = max([latest_attempt(folder), *numbers]) + 1
 
-    def start(self, hparams: dict[str, Any], plugins: Sequence[str], store: str | None) -> None:
+    def start(self, settings: Settings, world_size: int) -> None:
         # The folder is locked, so an attempt with no outcome is dead.
         earlier = [{**a, "outcome": a.get("outcome") or "killed"} for a in self._info.attempts]
         origin = self._origin
@@ -38,12 +38,15 @@ class Register:
             "reason": None,
             "step": origin.checkpoint.step if origin else 0,
             "resumed_from": str(origin.checkpoint.path) if origin else None,
-            "plugins": list(plugins),
+            "plugins": [plugin.name for plugin in settings.plugins],
+            "world_size": world_size,
             **this_process(),
             **provenance(),
         }
-        store = store or self._info.store
-        self._write(status="running", hparams=hparams, store=store, attempts=[*earlier, attempt])
+        store = settings.store.name if settings.store else self._info.store
+        self._write(
+            status="running", hparams=settings.hparams, store=store, attempts=[*earlier, attempt]
+        )
 
     def end(self, outcome: Outcome) -> None:
         *earlier, attempt = self._info.attempts

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, TypeVar
 
-from traincore._attempt import Attempt, Settings
+from traincore._attempt import Attempt
 from traincore._checkpoints import Checkpoint
 from traincore._data.groups import length_of
 from traincore._errors import ConfigError
@@ -21,6 +21,8 @@ from traincore._messages import keep_environment_secrets
 from traincore._plugins.hooks import function_plugin
 from traincore._plugins.loader import PluginChoice, load_plugins, validate
 from traincore._provenance import without_secrets
+from traincore._ranks.wire import ranks_of_process
+from traincore._settings import Settings
 from traincore._state import generators
 from traincore._state.keeper import Keeper
 
@@ -44,7 +46,9 @@ class Run:
         max_steps: Ends the loops after this step.
         grace: Seconds to wait for a boundary after a signal.
         close_timeout: Seconds that the sinks get, together, to finish.
+        rank_timeout: Seconds that a rank waits for the others before it gives up.
         strict: Raise sinks' errors, for tests.
+        local: Be a run of this process alone, though a process group is initialised.
     """
 
     def __init__(
@@ -59,8 +63,11 @@ class Run:
         max_steps: int | None = None,
         grace: float = 20,
         close_timeout: float = 30,
+        rank_timeout: float = 1800,
         strict: bool = False,
+        local: bool = False,
     ) -> None:
+        self._rank, self._world_size = (0, 1) if local else ranks_of_process()
         keep_environment_secrets()
         without_secrets(sys.argv)  # learns them, for the hparams that repeat them
         with generators.undisturbed():  # importing a vendor's SDK may draw from them
@@ -70,12 +77,14 @@ class Run:
                 max_steps=None if max_steps is None else _count("max_steps", max_steps, 0),
                 grace=_seconds("grace", grace),
                 close_timeout=_seconds("close_timeout", close_timeout),
+                rank_timeout=_seconds("rank_timeout", rank_timeout),
                 strict=strict,
                 plugins=load_plugins(plugins, config),
                 hparams=plain_hparams(hparams),  # after the plugins, whose secrets it may repeat
             )
             for plugin in self._settings.plugins:
-                validate(plugin)
+                if self._rank == 0 or not plugin.is_in("sink"):
+                    validate(plugin)
         self.outputs: dict[str, Any] = {}
         """Named values of the current batch, for plugins to read. Emptied after each batch."""
         keeper = Keeper({} if state is None else state, self._settings.plugins)
@@ -130,16 +139,24 @@ class Run:
         return self._loop().train(loader, accumulate, _length(loader, length))
 
     def evaluate(
-        self, loader: Iterable[T], name: str = "val", *, length: int | None = None
+        self,
+        loader: Iterable[T],
+        name: str = "val",
+        *,
+        length: int | None = None,
+        local: bool = False,
     ) -> Iterator[T]:
-        """Yield the batches of an evaluation pass, whose weighted means make one record."""
+        """Yield the batches of an evaluation pass, whose weighted means make one record.
+
+        Every rank enters it, even with no batches, unless it is `local` to this one.
+        """
         check_name(name, "An evaluation's name")
         if name in ("train", "epoch", "run") or "/" in name:
             raise ConfigError(
                 f"An evaluation cannot be named {name!r}. Choose a name with no slash, other than "
                 "train, epoch and run, such as 'test' or 'train_set'."
             )
-        return self._loop().evaluate(loader, name, _length(loader, length))
+        return self._loop().evaluate(loader, name, _length(loader, length), local)
 
     def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
         """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now."""
@@ -161,8 +178,13 @@ class Run:
 
     # Requests
 
-    def request_checkpoint(self) -> None:
-        """Save at the next boundary."""
+    def request_checkpoint(self, *, on_all_ranks: bool = False) -> None:
+        """Save at the next boundary.
+
+        With several ranks a request takes one step more to reach the others, unless
+        `on_all_ranks` promises that they all make it in this step.
+        """
+        self._requests.on_all_ranks |= on_all_ranks
         self._requests.checkpoint = self._requests.due = True
 
     def cancel_checkpoint(self) -> None:
@@ -187,7 +209,7 @@ class Run:
 
     def add_state(self, name: str, thing: T) -> T:
         """Add an entry to the state after the run was entered, and restore it on a resume."""
-        approach = self._loop().approach
+        approach = self._loop().route.approach
         if self._attempt.keeper.add(name, thing) and approach is not None:
             approach.cover(name)
         return thing
@@ -249,7 +271,7 @@ class Run:
     @property
     def repeating(self) -> bool:
         """Whether code is running a second time, on the way to the checkpoint's position."""
-        return self._open_loop is not None and self._open_loop.approach is not None
+        return self._open_loop is not None and self._open_loop.route.approach is not None
 
     @property
     def outcome(self) -> Outcome | None:
@@ -258,11 +280,11 @@ class Run:
 
     @property
     def rank(self) -> int:
-        return 0
+        return self._rank
 
     @property
     def world_size(self) -> int:
-        return 1
+        return self._world_size
 
     # What the run was given
 
@@ -271,7 +293,7 @@ class Run:
         """The same in every attempt."""
         if self.outcome is None:
             self._loop()
-        return self._attempt.register.run_id
+        return self._attempt.run_id
 
     @property
     def folder(self) -> Path:

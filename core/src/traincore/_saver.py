@@ -1,13 +1,24 @@
-"""The core's side of saving: handing a snapshot to the store, and hearing how the commit went."""
+"""The core's side of saving: handing a snapshot to the store, and hearing how the commit went.
 
-from collections import deque
+Rank 0's store commits. With sharded state, every other rank's store writes its own shards first
+and reports them. One save finishes before the next starts, so none is skipped.
+"""
+
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from traincore._checkpoints import Checkpoint, Snapshot
-from traincore._errors import CheckpointError
+from traincore._errors import CheckpointError, RankError
+from traincore._messages import describe
 from traincore._plugins.hooks import Hooks
+from traincore._ranks.team import Team
+from traincore._state.trees import has_shards
+
+T = TypeVar("T")
 
 
 class Saver:
@@ -15,61 +26,106 @@ class Saver:
         self,
         store: Hooks | None,
         folder: Path,
+        team: Team,
         *,
         newest: Checkpoint | None,
         take_snapshot: Callable[[bool], Snapshot],
-        on_done: Callable[[Checkpoint | None], None],
+        on_commit: Callable[[Checkpoint], None],
+        on_done: Callable[[], None],
         on_collected: Callable[[Checkpoint], None],
     ) -> None:
-        """`on_done` may be called on any thread, and `on_collected` on the training thread."""
+        """Only `on_collected` is called on the training thread."""
         self.has_store = store is not None
         self.newest = newest
         self._store = store or Hooks()
         self._folder = folder
+        self._team = team
         self._take_snapshot = take_snapshot
+        self._on_commit = on_commit
         self._on_done = on_done
         self._on_collected = on_collected
-        self._commits: deque[Future[Checkpoint]] = deque()
+        self._pending: Future[Checkpoint] | None = None
+        self._shards: dict[int, Future[Any]] = {}
+        team.listen("committed", lambda _, checkpoint: _settle(self._pending, checkpoint))
+        team.listen("shards", lambda rank, report: _settle(self._shards.get(rank), report))
+        team.listen("ended", self._on_link_ended)
 
     def save(self, *, ends_epoch: bool) -> None:
-        self.wait()  # one at a time: the store may reuse its buffer, and none is skipped
-        snapshot = self._take_snapshot(ends_epoch)
-        commit = self._store.save_checkpoint(folder=self._folder, snapshot=snapshot)
-        if isinstance(commit, Checkpoint):
-            checkpoint, commit = commit, Future()
-            commit.set_result(checkpoint)
-        if not isinstance(commit, Future):
-            raise CheckpointError(
-                "The store's save_checkpoint must return a Checkpoint or a Future."
-            )
-        told: Future[Checkpoint] = Future()
-        self._commits.append(told)
-        commit.add_done_callback(lambda done: self._tell(done, told))
+        self.wait()
+        # Made before the snapshot's exchanges, after which other ranks' news may come at once.
+        pending = self._pending = Future()
+        pending.add_done_callback(self._finished)
+        self._shards = {rank: Future() for rank in range(1, self._team.size) if not self._team.rank}
+        try:
+            self._start(self._take_snapshot(ends_epoch), pending)
+        except BaseException:
+            self._pending = None
+            raise
         self.collect()
 
     def collect(self) -> None:
-        """Report the commits that are done, and raise the error of one that failed."""
-        while self._commits and self._commits[0].done():
-            self.newest = self._commits.popleft().result()
+        """Report the commit if it is done, or raise its error."""
+        if self._pending is not None and self._pending.done():
+            pending, self._pending = self._pending, None
+            self.newest = pending.result()
             self._on_collected(self.newest)
 
     def wait(self) -> None:
-        for commit in self._commits:
-            commit.exception()
+        if self._pending is not None:
+            self._pending.exception()
         self.collect()
 
     def finish(self) -> None:
-        """Wait for all of the store's background work, also if a commit failed."""
+        """Wait for all of the store's background work, also if the commit failed."""
         try:
             self.wait()
         finally:
-            self._store.wait_for_checkpoints()
+            if self._team.rank == 0:
+                self._store.wait_for_checkpoints()
 
-    def _tell(self, done: Future[Checkpoint], told: Future[Checkpoint]) -> None:
-        # The sinks hear first, so that whoever waits for a commit has its event on the way.
-        if (error := done.exception()) is None:
-            self._on_done(done.result())
-            told.set_result(done.result())
-        else:
-            told.set_exception(error)
-        self._on_done(None)
+    def _start(self, snapshot: Snapshot, pending: Future[Checkpoint]) -> None:
+        team, shards = self._team, list(self._shards.values())
+        is_sharded = team.size > 1 and has_shards(snapshot.state)
+        if team.rank == 0:
+            if is_sharded:
+                snapshot = replace(snapshot, wait_for_shards=lambda: [s.result() for s in shards])
+            commit = self._store.save_checkpoint(folder=self._folder, snapshot=snapshot)
+            if not isinstance(commit, Checkpoint | Future):
+                raise CheckpointError(
+                    "The store's save_checkpoint must return a Checkpoint or a Future."
+                )
+            _when_done(commit, self._committed, pending)
+        elif is_sharded:
+            report = self._store.save_shards(folder=self._folder, snapshot=snapshot, rank=team.rank)
+            _when_done(report, lambda written: team.post("shards", written), pending)
+
+    def _committed(self, checkpoint: Checkpoint) -> None:
+        # The others hear first, so that whoever waits for the commit has its news on the way.
+        self._on_commit(checkpoint)
+        self._team.post("committed", checkpoint)
+        _settle(self._pending, checkpoint)
+
+    def _finished(self, pending: Future[Checkpoint]) -> None:
+        if (error := pending.exception()) is not None and self._team.rank == 0:
+            self._team.post("committed", RankError(f"Rank 0 failed with {describe(error)}"))
+        self._on_done()
+
+    def _on_link_ended(self, _: int, reason: str) -> None:
+        error = RankError(f"The last checkpoint was not committed: {reason}")
+        for waiting in [self._pending] if self._team.rank else self._shards.values():
+            _settle(waiting, error)
+        self._on_done()
+
+
+def _when_done(work: Future[T] | T, succeed: Callable[[T], None], failing: Future[Any]) -> None:
+    def tell(done: Future[T]) -> None:
+        _settle(failing, done.exception()) if done.exception() else succeed(done.result())
+
+    work.add_done_callback(tell) if isinstance(work, Future) else succeed(work)
+
+
+def _settle(future: Future[Any] | None, result: object) -> None:
+    if future is not None:
+        with suppress(InvalidStateError):  # the first news stands
+            is_error = isinstance(result, BaseException)
+            future.set_exception(result) if is_error else future.set_result(result)  # type: ignore[arg-type]

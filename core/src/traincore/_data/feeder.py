@@ -12,6 +12,7 @@ from traincore._data.memory import LoaderMemory, Slot
 from traincore._data.sources import Replayed, Skipped, Source, Trusted
 from traincore._data.tracked import is_trackable, tracked_workers
 from traincore._messages import OnceEach
+from traincore._ranks.exactness import obstacle_in_ddp
 from traincore._signals import Signals
 from traincore._state import generators
 from traincore._state.entries import has_state_dict
@@ -28,21 +29,30 @@ class Feeder:
         self._resumed = saved is not None
         self._warnings = OnceEach()
         self._memory = LoaderMemory(saved, self.doubt)
-        self._has_looked = False
+        self._has_looked = self._has_said_all = False
+        self._ranks = 1
         self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
         self._inspected: set[str] = set()
         self._bystanders: list[tuple[weakref.ref[DataLoader[Any]], Any]] = []
 
     def doubt(self, reason: str) -> None:
-        if self._resumed:
+        if self._resumed and not self._has_said_all:
             self._warnings.warn(reason, f"this resume may not be exact: {reason}.")
+
+    def note_ranks(self, before: int, now: int) -> None:
+        self._ranks = now
+        if before != now:
+            self.doubt(f"it was saved by {before} rank(s) and has {now}, so the data order differs")
+            self._has_said_all = True
 
     def look_around(self) -> None:
         """Look, once, at what the script has built, before a resumed epoch builds more."""
-        if self._has_looked:
+        if self._has_looked or not self._resumed:
             return
         self._has_looked = True
-        loaders = inspection.live_loaders()
+        if reason := obstacle_in_ddp(self._ranks):
+            self.doubt(reason)
+        loaders = [x for x in inspection.live_instances(DataLoader) if hasattr(x, "_iterator")]
         self._memory.note_what_exists(loaders)
         self._bystanders = [(weakref.ref(each), self._unkept_generators(each)) for each in loaders]
 

@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from traincore._state.generators import GENERATOR_TYPES
+
+T = TypeVar("T")
 
 _ITEMS_SEARCHED = 32
 _ELEMENTS_SUMMED = 4096
@@ -39,12 +41,11 @@ def private_generator(loader: object, known: Collection[object]) -> str | None:
     return None
 
 
-def live_loaders() -> list[DataLoader[Any]]:
-    kinds: list[type] = [DataLoader]
+def live_instances(base: type[T]) -> list[T]:
+    kinds = [base]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    found = (thing for thing in gc.get_referrers(*kinds) if type(thing) in kinds)
-    return [loader for loader in found if hasattr(loader, "_iterator")]  # else it is half made
+    return [thing for thing in gc.get_referrers(*kinds) if type(thing) in kinds]
 
 
 def named_by_script() -> Iterator[object]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from traincore._loop.position import Position
 from traincore._loop.requests import Requests
 from traincore._plugins.hooks import Hooks
+from traincore._ranks.ranks import Ranks
+from traincore._ranks.team import Team
 from traincore._signals import Signals
 
 if TYPE_CHECKING:
@@ -16,53 +19,88 @@ if TYPE_CHECKING:
     from traincore._saver import Saver
 
 
+@dataclass
 class Boundaries:
-    def __init__(
-        self,
-        run: Run,
-        hooks: Hooks,
-        position: Position,
-        requests: Requests,
-        signals: Signals,
-        saver: Saver,
-        raise_background_errors: Callable[[], None],
-    ) -> None:
+    run: Run
+    hooks: Hooks
+    position: Position
+    requests: Requests
+    signals: Signals
+    saver: Saver
+    team: Team
+    raise_background_errors: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self.halted = False
         """No more steps are to run."""
-        self.last_step = math.inf if run.max_steps is None else run.max_steps
-        self._run = run
-        self._hooks = hooks
-        self._position = position
-        self._requests = requests
-        self._signals = signals
-        self._saver = saver
-        self._raise_background_errors = raise_background_errors
+        self._last_step = math.inf if self.run.max_steps is None else self.run.max_steps
+        self.always_from = self._last_step if self.team.size == 1 else 0
+        """From this step on, a boundary has work even if nothing was requested."""
+        self.is_leaving_together = False
+        """A signal is ending every rank at the same boundary."""
+        self._is_stop_agreed = self._is_signal_agreed = False
 
     @property
     def stopping(self) -> bool:
-        asked = self._requests.stop is not None or self._signals.received is not None
-        return asked or self._position.step >= self.last_step
+        asked = self._is_stop_agreed or (self.team.size == 1 and self._wants_to_stop())
+        return asked or self.position.step >= self._last_step
 
     def cross(self, *, ends_epoch: bool, is_last: bool = False) -> None:
         """Act on all requests. Every hook of this boundary has run."""
-        requests = self._requests
+        requests = self.requests
         requests.due = False
-        with self._signals.shielded():
-            self._raise_background_errors()
-            self._saver.collect()
-            stopping = self.stopping
-            if self._saver.has_store and (stopping or is_last or requests.checkpoint):
-                if not requests.no_save:
-                    self._hooks.on_checkpoint_start(run=self._run)
-                if not requests.no_save:
-                    self._saver.save(ends_epoch=ends_epoch)
-                stopping = self.stopping  # what came meanwhile needs no other save
-            requests.checkpoint = requests.no_save = False
-        if stopping:
-            self.stop_if_asked()
+        self.raise_background_errors()
+        self.saver.collect()
+        if ends_epoch or self._is_time_to_decide():
+            with self.signals.shielded():
+                self._agree()
+                if self.saver.has_store and (self.stopping or is_last or requests.checkpoint):
+                    self._save(ends_epoch)
+            requests.checkpoint = requests.on_all_ranks = False
+            self._stop_if_agreed()
+        requests.no_save = requests.no_save and requests.stop is not None
 
     def stop_if_asked(self) -> None:
         """Stop here, where there is nothing new to save."""
-        self.halted = self.halted or self.stopping
-        if self._signals.received is not None and self._signals.raised is None:
-            raise self._signals.exception()
+        self._agree()
+        self._stop_if_agreed()
+
+    def _is_time_to_decide(self) -> bool:
+        """The same on every rank. Ranks that have just met anyway decide at once."""
+        team, requests = self.team, self.requests
+        if not isinstance(team, Ranks):
+            return True
+        was_asked = team.vote(requests.checkpoint or self._wants_to_stop())
+        return was_asked or team.has_met or requests.on_all_ranks or self.stopping
+
+    def _save(self, ends_epoch: bool) -> None:
+        if not self.requests.no_save:
+            self.hooks.on_checkpoint_start(run=self.run)
+            self._agree()
+        if not self.requests.no_save:
+            self.saver.save(ends_epoch=ends_epoch)
+            self._agree()  # a stop that came meanwhile needs no other save
+
+    def _agree(self) -> None:
+        """Make every rank's requests everyone's."""
+        requests = self.requests
+        own = requests.checkpoint, requests.no_save, requests.stop, self.signals.received
+        checkpoints, refusals, stops, signals = zip(
+            *self.team.exchange("a boundary", own), strict=True
+        )
+        requests.checkpoint, requests.no_save = any(checkpoints), any(refusals)
+        stop = next((reason for reason in stops if reason is not None), None)
+        requests.stop = requests.stop if stop is None else stop
+        self._is_signal_agreed = any(signals)
+        self._is_stop_agreed = stop is not None or any(signals)
+        if isinstance(self.team, Ranks):
+            self.team.has_met = False
+
+    def _wants_to_stop(self) -> bool:
+        return self.requests.stop is not None or self.signals.received is not None
+
+    def _stop_if_agreed(self) -> None:
+        self.halted = self._is_stop_agreed or self.position.step >= self._last_step
+        if self._is_signal_agreed and self.signals.raised is None:
+            self.is_leaving_together = True
+            raise self.signals.exception()

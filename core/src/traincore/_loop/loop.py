@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,40 +12,23 @@ from traincore._data.feeder import Feeder
 from traincore._data.groups import with_group_sizes
 from traincore._data.sources import Source
 from traincore._data.tracked import without_persistence
-from traincore._events import Event, PassEnded, PassStarted
-from traincore._loop.approach import Approach
+from traincore._events import PassEnded, PassStarted
 from traincore._loop.boundaries import Boundaries
 from traincore._loop.means import PhaseMetrics
 from traincore._loop.nesting import Level, Nesting
 from traincore._loop.position import Pass, Position
 from traincore._loop.recorder import Recorder
 from traincore._loop.requests import Requests
+from traincore._loop.route import Route
 from traincore._messages import OnceEach
 from traincore._plugins.hooks import Hooks
+from traincore._ranks.team import Team
 from traincore._state.keeper import Keeper
 
 if TYPE_CHECKING:
     from traincore._run import Run
 
 T = TypeVar("T")
-
-
-@dataclass
-class Trail:
-    """The landmarks by which a resumed script finds the checkpoint's position again."""
-
-    next_epoch: int = 0
-    loops: int = 0
-    """How many calls of `epochs` have begun."""
-    left_loops: dict[int, int] = field(default_factory=dict)
-    """Those that were left with `break`, each with the epoch that came next."""
-    passes: int = 0
-    """How many training passes have begun in this epoch."""
-    epoch_step: int = 0
-    epoch_generators: dict[str, Any] = field(default_factory=dict)
-    """The generators at the start of this epoch."""
-    pass_generators: dict[str, Any] = field(default_factory=dict)
-    """The generators at the end of the latest training pass."""
 
 
 @dataclass
@@ -58,19 +41,17 @@ class Loop:
     keeper: Keeper
     feeder: Feeder
     boundaries: Boundaries
-    announce: Callable[[Event], None]
-    approach: Approach | None
-    """Set from a resume until the checkpoint's position is reached."""
+    route: Route
+    team: Team
 
     def __post_init__(self) -> None:
         self.nesting = Nesting()
-        self._trail = Trail()
         self._training: tuple[Pass, Source] | None = None
         self._pass_was_cut = False
         self._warnings = OnceEach()
 
     def state_dict(self, *, ends_epoch: bool) -> dict[str, Any]:
-        state = {"trail": dict(vars(self._trail)), "loaders": self.feeder.state_dict()}
+        state = {"trail": dict(vars(self.route.trail)), "loaders": self.feeder.state_dict()}
         if ends_epoch or self._training is None:
             return state
         current, source = self._training
@@ -82,9 +63,10 @@ class Loop:
 
     def epochs(self, count: int) -> Iterator[int]:
         self.nesting.make_room_for(Level.EPOCH)
-        trail = self._trail
+        self.feeder.look_around()
+        trail = self.route.trail
         trail.loops += 1
-        if not self._pass_finished_epochs(count, trail.loops):
+        if not self.route.skip_epochs(count, trail.loops):
             return
         self.position.epochs_asked = count
         while trail.next_epoch < count and not self.boundaries.halted:
@@ -94,16 +76,21 @@ class Loop:
 
     def train(self, loader: Iterable[T], accumulate: int, length: int | None) -> Iterator[T]:
         self.nesting.make_room_for(Level.TRAINING)
+        self.feeder.look_around()
         if self.position.in_epoch:
             yield from self._training_pass(loader, accumulate, length)
-        elif self._is_new_epoch():
+        elif self.route.is_new_epoch() and not self.boundaries.halted:
             with self._epoch(is_last=True, loop=None):  # nothing tells whether another follows
                 yield from self._training_pass(loader, accumulate, length)
 
-    def evaluate(self, loader: Iterable[T], name: str, length: int | None) -> Iterator[T]:
+    def evaluate(
+        self, loader: Iterable[T], name: str, length: int | None, local: bool
+    ) -> Iterator[T]:
         self.nesting.make_room_for(Level.EVALUATION)
         run, hooks, outputs = self.run, self.hooks, self.run.outputs
-        undo = self.approach.repeat_evaluation() if self.approach else None
+        team = Team() if local else self.team
+        team.exchange(f"the start of the evaluation {name!r}", None)
+        undo = self.route.approach.repeat_evaluation() if self.route.approach else None
         outer_outputs = dict(outputs)
         outputs.clear()
         current, source = Pass(name, length), None
@@ -113,7 +100,7 @@ class Loop:
                 source.leave()
             hooks.on_evaluation_finishing(run=run)
             self._announce(PassEnded, current)
-            hooks.on_evaluation_end(run=run, metrics=self.recorder.end_evaluation())
+            hooks.on_evaluation_end(run=run, metrics=self.recorder.end_evaluation(team))
             self._close_pass()
             outputs.update(outer_outputs)
             if undo is not None:
@@ -123,7 +110,7 @@ class Loop:
         self._open_pass(current)
         with self.nesting.open(Level.EVALUATION, partial(end, early=True)) as frame:
             hooks.on_evaluation_start(run=run)
-            if self.approach is None:
+            if self.route.approach is None:
                 source = self.feeder.start(loader, name)
             for batch in source.batches() if source else without_persistence(loader):
                 current.batch = current.done
@@ -138,8 +125,8 @@ class Loop:
     def finish(self) -> None:
         """The user's code has ended, and not by an exception."""
         self.nesting.make_room_for(Level.EPOCH)
-        if self.approach is not None:
-            self.approach.give_up()
+        if self.route.approach is not None:
+            self.route.approach.give_up()
 
     def release(self) -> None:
         """Let go of any open pass, so that its loader's workers end."""
@@ -164,6 +151,7 @@ class Loop:
                     left_in_group = group_size - 1
                     current.should_step, current.group_size = not left_in_group, group_size
                     position.step += 1
+                    position.steps_begun += 1
                     hooks.on_step_start(run=run)
                 hooks.on_batch_start(run=run, batch=batch)
                 yield batch
@@ -178,7 +166,7 @@ class Loop:
                 if frames[-1] is not frame:
                     self.nesting.return_to(frame)
                 recorder.end_step()
-                if requests.due or position.step >= boundaries.last_step:
+                if requests.due or position.step >= boundaries.always_from:
                     boundaries.cross(ends_epoch=False)
                     if boundaries.halted:
                         break
@@ -201,7 +189,7 @@ class Loop:
             self.recorder.end_training()
             self._close_pass()
             self._training = None
-            self._trail.pass_generators = self.keeper.capture_generators()
+            self.route.end_pass()
 
         yield from self._steps(current, batches, partial(end, early=True))
         self._pass_was_cut = self.boundaries.halted
@@ -211,19 +199,15 @@ class Loop:
 
     def _open_training(self, loader: object, length: int | None) -> tuple[Pass, Source] | None:
         """Returns None if the pass has nothing to yield."""
-        self._trail.passes += 1
-        approach = self.approach
-        if approach is not None and self._trail.passes < approach.saved["trail"]["passes"]:
-            self.keeper.restore_generators(approach.saved["trail"]["pass_generators"])
-            return None
-        if approach is None and self.boundaries.halted:
+        approach = self.route.approach
+        if not self.route.begin_pass() or (approach is None and self.boundaries.halted):
             return None
         self.recorder.start_training()
         current = Pass("train", length)
         if approach is None:
             source = self.feeder.start(loader, "train")
         else:
-            self._arrive(approach)
+            self.route.arrive()
             self.recorder.load_state_dict(approach.saved["recorder"])
             if self.boundaries.halted:
                 self._pass_was_cut = True
@@ -240,7 +224,7 @@ class Loop:
     def _epoch(self, *, is_last: bool, loop: int | None) -> Iterator[None]:
         def end_early() -> None:
             if loop is not None:
-                self._trail.left_loops[loop] = self._trail.next_epoch
+                self.route.trail.left_loops[loop] = self.route.trail.next_epoch
             self.position.epochs_asked = None
             self._close_epoch()
 
@@ -249,11 +233,11 @@ class Loop:
             self.hooks.on_epoch_start(run=self.run)
             yield
             self.nesting.return_to(frame)
-            if self.approach is not None:
+            if self.route.approach is not None:
                 self.feeder.doubt(
                     "the epoch ended before the pass in which the checkpoint was saved"
                 )
-                self._arrive(self.approach)
+                self.route.arrive()
             if not self.boundaries.halted:
                 self.hooks.on_epoch_end(run=self.run, metrics=self.recorder.epoch_metrics())
                 self.nesting.return_to(frame)
@@ -262,56 +246,15 @@ class Loop:
             self.boundaries.cross(ends_epoch=True, is_last=is_last)
 
     def _open_epoch(self) -> None:
-        position, trail = self.position, self._trail
         self.recorder.reset_metric_objects()
-        if self.approach is not None:
-            saved = self.approach.saved["trail"]
-            position.step = saved["epoch_step"]
-            self.keeper.restore_generators(saved["epoch_generators"])
-        position.epoch, position.in_epoch = trail.next_epoch, True
-        trail.next_epoch, trail.passes, trail.epoch_step = position.epoch + 1, 0, position.step
-        trail.epoch_generators = self.keeper.capture_generators()
-        self._pass_was_cut = False
+        self.route.begin_epoch()
         self.recorder.start_epoch()
+        self.position.in_epoch, self._pass_was_cut = True, False
 
     def _close_epoch(self) -> None:
         self.recorder.end_epoch(was_cut=self._pass_was_cut)
         self.position.in_epoch = False
         self.feeder.check_bystanders()
-
-    def _pass_finished_epochs(self, count: int, loop: int) -> bool:
-        """Move past the epochs that were done before. Returns whether this loop has any more."""
-        approach, trail = self.approach, self._trail
-        if approach is None:
-            self.boundaries.stop_if_asked()
-            return True
-        self.feeder.look_around()
-        target, left_loops = approach.snapshot, approach.saved["trail"]["left_loops"]
-        if loop in left_loops:
-            approach.repeat_from_here()
-            trail.next_epoch = trail.left_loops[loop] = left_loops[loop]
-            return False
-        trail.next_epoch = max(trail.next_epoch, min(count, target.epoch + target.ends_epoch))
-        if target.ends_epoch and count > target.epoch:
-            self._arrive(approach)
-        else:
-            approach.repeat_from_here()
-        return True
-
-    def _is_new_epoch(self) -> bool:
-        """Whether a pass outside `epochs` is still to be run."""
-        approach, epoch = self.approach, self._trail.next_epoch
-        self._pass_finished_epochs(epoch + 1, loop=0)
-        if approach is not None and self.approach is approach and epoch < approach.snapshot.epoch:
-            self.keeper.restore_generators(approach.saved["trail"]["pass_generators"])
-        return self._trail.next_epoch == epoch and not self.boundaries.halted
-
-    def _arrive(self, approach: Approach) -> None:
-        self.approach = None
-        self.position.step = approach.snapshot.step
-        self._trail.pass_generators = approach.saved["trail"]["pass_generators"]
-        approach.arrive()
-        self.boundaries.stop_if_asked()
 
     def _open_pass(self, current: Pass) -> None:
         self._announce(PassStarted, current)
@@ -322,8 +265,8 @@ class Loop:
         self.position.ended, self.position.passes = self.position.current, self.position.passes[:-1]
 
     def _announce(self, kind: type[PassStarted | PassEnded], about: Pass) -> None:
-        if self.approach is None:
-            self.announce(self.position.news(kind, about))  # type: ignore[type-var]
+        if self.route.approach is None:
+            self.team.announce(self.position.news(kind, about))  # type: ignore[type-var]
 
     def _warn_of_read_ahead(self) -> None:
         self._warnings.warn(

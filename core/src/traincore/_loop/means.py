@@ -4,7 +4,6 @@ Sums are taken in double precision, in the order of logging, so a mean that span
 the unbroken one bit for bit.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from traincore._loop.values import Deferred, Value, resolve
@@ -13,7 +12,7 @@ Entry = tuple[Mapping[str, Value], Value]
 """One call of `log`: numbers by name, and their weight."""
 
 Totals = dict[str, tuple[float, float, float | None]]
-"""By name: the weighted sum, the weight, and the value itself while there is only one."""
+"""By name: the weighted sum, the weight, and the value itself while it is always the same."""
 
 _FOLD_AT = 512
 _LEFT_IN_FLIGHT = 128  # the newest may still be on the device
@@ -46,18 +45,27 @@ def means_of_entries(entries: list[Entry]) -> dict[str, float]:
     return means_of(totals)
 
 
-def means_of(*parts: Totals) -> dict[str, float]:
-    """The means over one or several sets of totals."""
+def merge_totals(*parts: Totals) -> Totals:
     merged: Totals = {}
     for totals in parts:
         for name, (total, weight, only) in totals.items():
-            if (before := merged.get(name)) and before[1]:
-                merged[name] = (before[0] + total, before[1] + weight, None) if weight else before
-            else:
+            before = merged.get(name)
+            if before is None or not before[1]:
                 merged[name] = total, weight, only
+            elif weight:
+                merged[name] = (
+                    before[0] + total,
+                    before[1] + weight,
+                    only if only == before[2] else None,
+                )
+    return merged
+
+
+def means_of(*parts: Totals) -> dict[str, float]:
+    """The means over one or several sets of totals."""
     return {
-        name: only if only is not None else total / weight if weight else math.nan
-        for name, (total, weight, only) in merged.items()
+        name: total / weight if only is None else only
+        for name, (total, weight, only) in merge_totals(*parts).items()
     }
 
 
@@ -72,7 +80,8 @@ def _fold(totals: Totals, entries: Iterable[Entry]) -> None:
                 # An empty batch's NaN has no weight, so it must not reach the sum.
                 totals[name] = float(value) * weight if weight else 0.0, weight, value
             elif weight:
-                totals[name] = before[0] + float(value) * weight, before[1] + weight, None
+                only = value if value == before[2] else None
+                totals[name] = before[0] + value * weight, before[1] + weight, only
 
 
 class PhaseMetrics(Mapping[str, float]):

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from traincore._loop.means import means_of_entries
 from traincore._loop.values import Value, resolve, take_number
 from traincore._messages import describe, warn
+from traincore._ranks.team import Team
 
 
 def numbers_of(name: str, result: object) -> dict[str, Value]:
@@ -33,21 +35,41 @@ class MetricObjects:
         if (saved := self._saved.pop(name, None)) and is_new:
             _merge(name, metric, saved["parts"])
 
-    def compute(self) -> dict[str, float]:
-        results = {k: v for saved in self._saved.values() for k, v in saved["results"].items()}
-        for name, metric in self.by_name.items():
-            results |= _results(name, metric)
-        return results
+    def compute(self, team: Team) -> dict[str, dict[str, float]]:
+        """Each metric's numbers, the same on all ranks."""
+        names = team.exchange("the end of a pass", list(self.by_name))
+        results = {name: saved["results"] for name, saved in self._saved.items()}
+        for name in sorted(self.by_name):
+            # Its own syncing would wait for ever for a rank that does not have it.
+            everywhere = team.size > 1 and all(name in theirs for theirs in names)
+            results[name] = _results(name, self.by_name[name], sync=everywhere)
+        if len(set(map(frozenset, names))) == 1:
+            return {name: results[name] for name in (*self._saved, *names[0])}
+        warn(
+            "a metric object was not logged on every rank, so its value is the plain mean of "
+            "the ranks that logged it. Give each rank a batch."
+        )
+        by_rank = team.exchange("the end of a pass", results)
+        every_name = dict.fromkeys(name for theirs in by_rank for name in theirs)
+        return {n: means_of_entries([(r[n], 1) for r in by_rank if n in r]) for n in every_name}
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._saved | {
-            name: {"results": _results(name, metric), "parts": _parts_state(metric)}
-            for name, metric in self.by_name.items()
-        }
+    def state_dict(self, team: Team) -> dict[str, Any]:
+        parts = {name: saved["parts"] for name, saved in self._saved.items()}
+        parts |= {name: _parts_state(metric) for name, metric in self.by_name.items()}
+        results = self.compute(team)
+        return {name: {"results": results[name], "parts": parts[name]} for name in parts}
 
 
-def _results(name: str, metric: Any) -> dict[str, float]:
-    return {key: resolve(value) for key, value in numbers_of(name, metric.compute()).items()}
+def _results(name: str, metric: Any, *, sync: bool) -> dict[str, float]:
+    modules = metric.modules() if hasattr(metric, "modules") and not sync else ()
+    syncing = [part for part in modules if getattr(part, "_to_sync", False)]
+    try:
+        for part in syncing:
+            part._to_sync = False
+        return {key: resolve(value) for key, value in numbers_of(name, metric.compute()).items()}
+    finally:
+        for part in syncing:
+            part._to_sync = True
 
 
 def _parts(metric: Any) -> list[Any]:

@@ -25,6 +25,8 @@ class Pass:
 @dataclass(slots=True)
 class Position:
     step: int = 0
+    steps_begun: int = 0
+    """In this attempt. Unlike `step`, it never goes back."""
     epoch: int = 0
     epochs_asked: int | None = None
     in_epoch: bool = False

@@ -1,11 +1,10 @@
 """From calls of `log` to records: which scope a value belongs to, and when a scope closes."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from traincore._errors import LogError, suggest
-from traincore._history.draft import Draft
 from traincore._loop.means import Entry, Means, PhaseMetrics, means_of
 from traincore._loop.metric_objects import MetricObjects, batch_numbers, numbers_of
 from traincore._loop.position import Position
@@ -17,6 +16,7 @@ from traincore._loop.values import (
     take_number,
     take_weight,
 )
+from traincore._ranks.team import Team
 from traincore._records import Media
 
 _NUMBER_TYPES_SEEN: set[type] = set()
@@ -36,16 +36,13 @@ class Scope:
 
 
 class Recorder:
-    def __init__(
-        self,
-        position: Position,
-        write: Callable[[Draft], None],
-    ) -> None:
-        self.write = write
+    def __init__(self, position: Position, team: Team) -> None:
+        self.write = team.write
         self.metrics = LatestMetrics(self)
         self.latest: dict[str, dict[str, list[Entry]]] = {}
         self.training = Scope("train", MetricObjects())
         self._position = position
+        self._team = team
         self._epoch = Scope("epoch")
         self._training_results: dict[str, float] = {}
         self._scopes = [Scope("run")]
@@ -90,15 +87,17 @@ class Recorder:
         self._scopes.append(self._epoch)
 
     def epoch_metrics(self) -> PhaseMetrics:
-        entries = self._epoch_entries()
+        training, between_passes = self._epoch_means()
+        entries: list[Entry] = [(training | between_passes, 1)]
         self._publish("epoch", entries)
         return PhaseMetrics("epoch", entries)
 
-    def end_epoch(self, *, was_cut: bool = False) -> None:
+    def end_epoch(self, *, was_cut: bool) -> None:
         """An epoch that was cut short makes a record only so as not to lose what was logged."""
         self._scopes.pop()
-        if not was_cut or self._epoch.media or self._epoch.means.totals():
-            self._finish(self._epoch, self._epoch_entries())
+        training, between_passes = self._epoch_means()
+        if not was_cut or between_passes or self._epoch.media:
+            self._finish(self._epoch, [(training | between_passes, 1)], self._team.rank == 0)
 
     def start_training(self) -> None:
         self.reset_metric_objects()
@@ -114,7 +113,7 @@ class Recorder:
 
     def end_training(self) -> None:
         self._scopes.pop()
-        self._training_results |= self._compute(self.training)
+        self._training_results |= self._compute(self.training, self._team)
         self.training.metric_objects = MetricObjects()
         self.epoch_metrics()
 
@@ -122,10 +121,11 @@ class Recorder:
         self.reset_metric_objects()
         self._scopes.append(Scope(name, MetricObjects()))
 
-    def end_evaluation(self) -> PhaseMetrics:
+    def end_evaluation(self, team: Team) -> PhaseMetrics:
         scope = self._scopes.pop()
-        entries: list[Entry] = [(means_of(scope.means.totals()) | self._compute(scope), 1)]
-        self._finish(scope, entries)
+        totals = team.exchange(f"the end of the evaluation {scope.phase!r}", scope.means.totals())
+        entries: list[Entry] = [(means_of(*totals) | self._compute(scope, team), 1)]
+        self._finish(scope, entries, team.rank == 0)
         return PhaseMetrics(scope.phase, entries)
 
     def reset_metric_objects(self) -> None:
@@ -139,7 +139,7 @@ class Recorder:
             "training": self.training.means.totals(),
             "between_passes": self._epoch.means.totals(),
             "training_results": self._training_results,
-            "metric_objects": self.training.metric_objects.state_dict(),
+            "metric_objects": self.training.metric_objects.state_dict(self._team),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -174,25 +174,29 @@ class Recorder:
                     numbers |= batch_numbers(name, value)
                 scope.metric_objects.add(name, value)
 
-    def _compute(self, scope: Scope) -> dict[str, float]:
+    def _compute(self, scope: Scope, team: Team) -> dict[str, float]:
         assert scope.metric_objects is not None
         self._to_reset += scope.metric_objects.by_name.values()
-        return scope.metric_objects.compute()
+        return {
+            k: v for each in scope.metric_objects.compute(team).values() for k, v in each.items()
+        }
 
-    def _epoch_entries(self) -> list[Entry]:
-        training = means_of(self.training.means.totals())
-        between_passes = means_of(self._epoch.means.totals())
-        return [(training | self._training_results | between_passes, 1)]
+    def _epoch_means(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Over all ranks: those of the training passes, and those of what came between."""
+        own = self.training.means.totals(), self._epoch.means.totals()
+        training, between_passes = zip(*self._team.exchange("an epoch's means", own), strict=True)
+        return means_of(*training) | self._training_results, means_of(*between_passes)
 
-    def _finish(self, scope: Scope, entries: list[Entry]) -> None:
+    def _finish(self, scope: Scope, entries: list[Entry], is_ours_to_write: bool = True) -> None:
         media = None
         if scope.media:
             media, scope.media = scope.media, {}
         elif not entries or not entries[0][0]:
             return
         self._publish(scope.phase, entries)
-        position = self._position
-        self.write((position.step, position.epoch, time.time(), scope.phase, entries, media))
+        if is_ours_to_write:
+            position = self._position
+            self.write((position.step, position.epoch, time.time(), scope.phase, entries, media))
 
     def _publish(self, phase: str, entries: list[Entry]) -> None:
         latest = self.latest.setdefault(phase, {})

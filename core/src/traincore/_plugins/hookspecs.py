@@ -109,10 +109,12 @@ class StoreHooks:
         """
 
     @hookspec(firstresult=True)
-    def load_checkpoint(self, path: Path) -> Snapshot | None:
+    def load_checkpoint(self, path: Path, meshes: Sequence[Any]) -> Snapshot | None:
         """Verify the checkpoint and return what was saved, with tensors on the CPU.
 
-        Raise `DamagedCheckpointError` to have an older one tried. Change nothing.
+        Raise `DamagedCheckpointError` to have an older one tried. Change nothing. Called on every
+        rank. A saved `DTensor` comes back sharded over the one of `meshes` that is like its own,
+        or whole if none is.
         """
 
     @hookspec
@@ -131,6 +133,14 @@ class StoreHooks:
 
         Call `snapshot.wait_for_history()` before committing. A future that fails stops the run at
         the next boundary.
+        """
+
+    @hookspec(firstresult=True)
+    def save_shards(self, folder: Path, snapshot: Snapshot, rank: int) -> Any:
+        """Write this rank's shards of the `DTensor`s in the state. Called on every rank but 0.
+
+        Return a report, or a future of one, for rank 0's `snapshot.wait_for_shards()`. Of the other
+        store hooks, those ranks call only those that list, load and check.
         """
 
     @hookspec

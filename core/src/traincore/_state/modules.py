@@ -15,6 +15,11 @@ def bare_state(module: nn.Module) -> dict[str, Any]:
     return dict(zip(_bare_names(module, state), state.values(), strict=True))
 
 
+def bare_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    return dict(zip(_bare_names(module, parameters), parameters.values(), strict=True))
+
+
 def misfits(module: nn.Module, saved: object) -> list[str]:
     """What keeps the saved state from loading into the module."""
     if not isinstance(saved, Mapping):
@@ -23,8 +28,7 @@ def misfits(module: nn.Module, saved: object) -> list[str]:
     problems = [f"{key} is missing from the checkpoint" for key in live if key not in saved]
     problems += [f"{key} is only in the checkpoint" for key in saved if key not in live]
     # Buffers are left to load_state_dict: some modules resize theirs as they load.
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    for key, parameter in zip(_bare_names(module, parameters), parameters.values(), strict=True):
+    for key, parameter in bare_parameters(module).items():
         stored = saved.get(key)
         is_lazy = isinstance(parameter, nn.UninitializedParameter)
         if isinstance(stored, torch.Tensor) and not is_lazy and stored.shape != parameter.shape:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,21 @@ def tensors_in(tree: Any, within: tuple[int, ...] = ()) -> Iterator[torch.Tensor
         for item in tree.values() if isinstance(tree, dict) else tree:
             if type(item) not in _SCALARS:
                 yield from tensors_in(item, within)
+
+
+def has_shards(tree: Any) -> bool:
+    return any(map(_is_sharded, tensors_in(tree)))
+
+
+def meshes_in(state: Mapping[str, Any]) -> list[Any]:
+    """The device meshes over which the live state is sharded."""
+    trees = [t.state_dict() if isinstance(t, torch.nn.Module) else t for t in state.values()]
+    sharded: Iterator[Any] = filter(_is_sharded, tensors_in(trees))
+    return list({id(tensor.device_mesh): tensor.device_mesh for tensor in sharded}.values())
+
+
+def _is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor, whose module is slow to import
 
 
 def devices_in(tree: Any) -> list[str]:
@@ -71,7 +86,7 @@ def _copy_tensor(
         result = torch.empty(0, dtype=source.dtype, device=storages[key].device)
         result.set_(storages[key], source.storage_offset(), source.shape, source.stride())
     else:
-        result = source.clone() if hasattr(source, "full_tensor") else source.to(device, copy=True)
+        result = source.clone() if _is_sharded(source) else source.to(device, copy=True)
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(result, tensor.requires_grad)
     return result.requires_grad_(tensor.requires_grad and tensor.is_leaf)

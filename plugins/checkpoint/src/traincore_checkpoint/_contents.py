@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from traincore_checkpoint import _tensor_file as tensor_file
 from traincore_checkpoint._decoding import Decoder
 from traincore_checkpoint._encoding import encode
 from traincore_checkpoint._manifest import FileSum, Writers, verify
+from traincore_checkpoint._shards import SHARDS, ShardReader, local_shards, shard_file
 from traincore_checkpoint._staging import Staging
 from traincore_checkpoint._tensor_file import Layout
 
@@ -36,29 +38,32 @@ def file_names(snapshot: Snapshot) -> dict[str, str]:
 
 
 def check(snapshot: Snapshot) -> None:
-    for layout, _ in _lay_out(snapshot, is_trial=True).values():
+    for layout, _ in _lay_out(snapshot, 0, is_trial=True).values():
         layout.header()
 
 
-def staged_writers(snapshot: Snapshot, staging: Staging) -> Writers:
+def staged_writers(snapshot: Snapshot, rank: int, staging: Staging) -> Writers:
     """Copy the state now. The writers may then run on any thread."""
-    files = _lay_out(snapshot)
+    files = _lay_out(snapshot, rank)
     bodies = staging.copy({file: (layout.slots, t) for file, (layout, t) in files.items()})
     return {
         file: partial(_write_staged, layout, bodies[file]) for file, (layout, _) in files.items()
     }
 
 
-def live_writers(snapshot: Snapshot) -> Writers:
+def live_writers(snapshot: Snapshot, rank: int) -> Writers:
     """Writers that read the live tensors, and so must run before training goes on."""
-    return {file: partial(_write_live, *laid) for file, laid in _lay_out(snapshot).items()}
+    return {file: partial(_write_live, *laid) for file, laid in _lay_out(snapshot, rank).items()}
 
 
-def load(checkpoint: Path) -> Snapshot:
-    manifest, decoder = verify(checkpoint), Decoder()
+def load(checkpoint: Path, meshes: Sequence[Any] = ()) -> Snapshot:
+    # A rank verifies the files of shards as it comes to need them.
+    manifest = verify(checkpoint, skip=lambda name: bool(meshes) and name.startswith(SHARDS))
+    shards = ShardReader(checkpoint, manifest, meshes, is_verified=not meshes)
+    decoder = Decoder(shards.make_target)
     if INTERNAL_FILE not in manifest.files:
         raise CheckpointError(f"{checkpoint} lists no {INTERNAL_FILE}, so it holds no position.")
-    return Snapshot(
+    snapshot = Snapshot(
         run_id=manifest.run_id,
         step=manifest.step,
         epoch=manifest.epoch,
@@ -68,6 +73,8 @@ def load(checkpoint: Path) -> Snapshot:
         state={name: read(checkpoint / file, decoder) for name, file in manifest.state.items()},
         internal=read(checkpoint / INTERNAL_FILE, decoder),
     )
+    shards.fill_targets()
+    return snapshot
 
 
 def read(path: Path, decoder: Decoder) -> Any:
@@ -84,18 +91,26 @@ def read(path: Path, decoder: Decoder) -> Any:
 
 
 def _lay_out(
-    snapshot: Snapshot, *, is_trial: bool = False
+    snapshot: Snapshot, rank: int, *, is_trial: bool = False
 ) -> dict[str, tuple[Layout, list[torch.Tensor]]]:
     entries = {
         file: (f"state[{name!r}]", snapshot.state[name])
         for name, file in file_names(snapshot).items()
     }
     entries[INTERNAL_FILE] = "The state of a plugin or loader, at ", snapshot.internal
+    by_file, sharded = encode(entries, is_trial=is_trial)
+    if rank:
+        by_file = {}
+    if sharded:
+        by_file[shard_file(rank)] = local_shards(sharded)
     files = {}
-    for file, encoded in encode(entries, is_trial=is_trial).items():
+    for file, encoded in by_file.items():
         tensors = tensor_file.in_file_order(encoded.tensors)
         slots = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
-        files[file] = Layout(entries[file][0], encoded.tree, slots), list(tensors.values())
+        files[file] = (
+            Layout(entries.get(file, ["The sharded state"])[0], encoded.tree, slots),
+            list(tensors.values()),
+        )
     return files
 
 

@@ -21,7 +21,8 @@ from traincore_checkpoint._encoding import (
 class Decoder:
     """Decodes the files of one checkpoint, whose tensors may share memory with each other's."""
 
-    def __init__(self) -> None:
+    def __init__(self, make_sharded: Callable[..., torch.Tensor]) -> None:
+        self._make_sharded = make_sharded
         self._same: dict[int, torch.Tensor] = {}
         self._memories: dict[int, torch.UntypedStorage] = {}
         self._read: Callable[[str], torch.Tensor]
@@ -62,6 +63,8 @@ class Decoder:
                 )
             case ["numpy_scalar", description, text]:
                 return _array(base64.b64decode(text), self._value(description, depth + 1), ())[()]
+            case ["dtensor", key, dtype, shape, mesh, placements]:
+                return self._make_sharded(key, _named(torch.dtype, dtype), shape, mesh, placements)
             case ["sparse", layout, shape, parts, facts]:
                 return _as_saved(_sparse(layout, shape, values(parts), facts), facts)
         return _simple(node)

@@ -45,16 +45,22 @@ class Encoded:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-def encode(entries: Mapping[str, tuple[str, Any]], *, is_trial: bool = False) -> dict[str, Encoded]:
-    """Encode each file's value. Each comes with the words that name it in an error."""
+def encode(
+    entries: Mapping[str, tuple[str, Any]], *, is_trial: bool = False
+) -> tuple[dict[str, Encoded], dict[str, Any]]:
+    """Encode each file's value, which comes with the words that name it in an error.
+
+    Also returns the `DTensor`s, which the trees only refer to by key.
+    """
     encoder = _Encoder(is_trial)
     files = {file: encoder.encode_file(label, value) for file, (label, value) in entries.items()}
     encoder.note_sharing()
-    return files
+    return files, encoder.sharded
 
 
 class _Encoder:
     def __init__(self, is_trial: bool) -> None:
+        self.sharded: dict[str, Any] = {}
         self._is_trial = is_trial
         self._by_storage: dict[object, list[tuple[torch.Tensor, dict[str, Any]]]] = {}
         self._label = ""
@@ -149,6 +155,8 @@ class _Encoder:
             if self._is_trial:  # the first batch will give it a shape
                 return None
             raise self._refusal(path, "it is a lazy parameter that no batch has reached")
+        if hasattr(tensor, "device_mesh"):
+            return self._dtensor(tensor, path)
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise self._refusal(path, f"it is a {type(tensor).__name__}")
         if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn:
@@ -175,6 +183,17 @@ class _Encoder:
             facts |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
             tensor = tensor.contiguous().reshape(-1).view(torch.uint8)
         return ["tensor", self._store(tensor, path), facts]
+
+    def _dtensor(self, tensor: Any, path: Path) -> Any:
+        if any(each.is_partial() for each in tensor.placements) or tensor.dtype not in DTYPE_NAMES:
+            raise self._refusal(path, "it is a DTensor with a pending sum, or of a rare dtype")
+        key = self._label + "".join(f"[{key!a}]" for key in path)
+        self.sharded[key] = tensor.detach()
+        placements = [
+            [getattr(p, "dim", None), getattr(p, "split_factor", None)] for p in tensor.placements
+        ]
+        mesh = tensor.device_mesh.mesh_dim_names
+        return ["dtensor", key, str(tensor.dtype), list(tensor.shape), mesh, placements]
 
     def _sparse(self, tensor: torch.Tensor, path: Path, facts: dict[str, Any]) -> Any:
         if tensor.layout is torch.sparse_coo:

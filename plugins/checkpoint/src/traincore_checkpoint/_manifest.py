@@ -100,13 +100,15 @@ def parse_manifest(data: bytes, source: object) -> Manifest:
         raise DamagedCheckpointError(f"{source} is damaged: {e}.") from e
 
 
-def verify(checkpoint: Path) -> Manifest:
+def verify(checkpoint: Path, skip: Callable[[str], bool] = lambda name: False) -> Manifest:
     manifest = read_manifest(checkpoint)
-    with ThreadPoolExecutor(4) as pool:
-        list(
-            pool.map(verify_file, (checkpoint / f for f in manifest.files), manifest.files.values())
-        )
+    verify_files(checkpoint, {k: v for k, v in manifest.files.items() if not skip(k)})
     return manifest
+
+
+def verify_files(checkpoint: Path, files: Mapping[str, FileSum]) -> None:
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(verify_file, (checkpoint / name for name in files), files.values()))
 
 
 def verify_file(path: Path, expected: FileSum) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._retention import Policy
 from traincore_checkpoint._schedule import Schedule, Scores
 from traincore_checkpoint._shelf import Shelf
-from traincore_checkpoint._store import Store, load
+from traincore_checkpoint._store import Report, Store, load
 
 
 @dataclass(kw_only=True)
@@ -72,8 +72,8 @@ class Checkpoints:
         return Shelf(folder).describe()
 
     @hookimpl
-    def load_checkpoint(self, path: Path) -> Snapshot:
-        return load(path)
+    def load_checkpoint(self, path: Path, meshes: Sequence[Any]) -> Snapshot:
+        return load(path, meshes)
 
     @hookimpl
     def check_snapshot(self, snapshot: Snapshot) -> None:
@@ -81,10 +81,9 @@ class Checkpoints:
 
     @hookimpl
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
-        policy = Policy(**{field.name: getattr(self, field.name) for field in fields(Policy)})
-        self._store = Store(folder, policy, background=self.background, mirror=self._mirror)
+        self._store = Store(folder, self._policy(), background=self.background, mirror=self._mirror)
         self._store.open(damaged)
-        self._schedule = Schedule(policy, self.every_steps, self.every_epochs, self.every_seconds)
+        self._schedule = self._new_schedule()
         for manifest in self._store.shelf.manifests():
             self._schedule.note_saved(manifest.step, manifest.scores)
 
@@ -95,6 +94,10 @@ class Checkpoints:
             scores[self.monitor or ""] = snapshot.metrics[self.monitor or ""]
         self._schedule.note_saved(snapshot.step, scores)
         return self._store.save(snapshot, scores)
+
+    @hookimpl
+    def save_shards(self, snapshot: Snapshot, rank: int) -> Report | Future[Report]:
+        return self._store.save_shards(snapshot, rank)
 
     @hookimpl
     def wait_for_checkpoints(self) -> None:
@@ -108,11 +111,15 @@ class Checkpoints:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        self._has_stepped = False
+        if run.rank:  # it only writes shards, and saves by steps. Rank 0 asks for the rest.
+            self._store = Store(run.folder, self._policy(), background=self.background, mirror=None)
+            self._schedule = replace(self._new_schedule(), every_seconds=None)
+        self._monitor = None if run.rank else self.monitor
+        self._has_stepped = bool(run.rank)
         self._epoch_began_at = run.step
         self._score_before_hooks: float | None = None
-        self._monitors_steps = (self.monitor or "").startswith("train/")
-        self._optimizer_watch = self.monitor and register_optimizer_step_post_hook(
+        self._monitors_steps = (self._monitor or "").startswith("train/")
+        self._optimizer_watch = self._monitor and register_optimizer_step_post_hook(
             lambda *_: self._scores.forget()
         )
 
@@ -126,16 +133,18 @@ class Checkpoints:
             self._has_stepped = True
             if self._store.staging is not None:
                 self._store.staging.prepare(_tensor_bytes(run.state))
-        if self._schedule.is_due_after_step(run.step) or self._schedule.is_due_by_clock():
+        if self._schedule.is_due_after_step(run.step):
+            run.request_checkpoint(on_all_ranks=True)
+        elif self._schedule.is_due_by_clock():
             run.request_checkpoint()
         if self._monitors_steps:
             self._score(run, metrics)
 
     @hookimpl
     def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
-        if self.monitor is None or run.repeating:
+        if self._monitor is None or run.repeating:
             return
-        if self.monitor.partition("/")[0] == run.phase and self.monitor not in run.metrics:
+        if self._monitor.partition("/")[0] == run.phase and self._monitor not in run.metrics:
             raise ConfigError(self._never_logged(run))
         self._score(run, metrics)
 
@@ -143,23 +152,31 @@ class Checkpoints:
     def on_epoch_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         if self._schedule.is_due_after_epoch(run.epoch) or self._schedule.is_due_by_clock():
             run.request_checkpoint()
-        if self.monitor is not None:
+        if self._monitor is not None:
             self._score(run, metrics)
-            self._score_before_hooks = run.metrics.get(self.monitor)
+            self._score_before_hooks = run.metrics.get(self._monitor)
 
     @hookimpl
     def on_run_end(self, run: Run, outcome: Outcome) -> None:
         if self._optimizer_watch:
             self._optimizer_watch.remove()
-        if self.monitor is None or outcome in ("failed", "interrupted"):
+        if run.rank:
+            self._store.close(timeout=0)
+        if self._monitor is None or outcome in ("failed", "interrupted"):
             return
-        if self.monitor not in run.metrics:
+        if self._monitor not in run.metrics:
             traincore.warn(self._never_logged(run))
         elif self.keep_best and not self._schedule.best:
             traincore.warn(
-                f"no checkpoint has a score for {self.monitor!r}. A score must not be NaN, and "
+                f"no checkpoint has a score for {self._monitor!r}. A score must not be NaN, and "
                 "must be measured inside run.epochs, after a step and before the next."
             )
+
+    def _policy(self) -> Policy:
+        return Policy(**{field.name: getattr(self, field.name) for field in fields(Policy)})
+
+    def _new_schedule(self) -> Schedule:
+        return Schedule(self._policy(), self.every_steps, self.every_epochs, self.every_seconds)
 
     def _score(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._scores.add(run.step, metrics)

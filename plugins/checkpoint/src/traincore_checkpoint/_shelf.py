@@ -7,7 +7,7 @@ always whole. Nothing is deleted unless this run committed it.
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import traincore
 from traincore import Checkpoint, CheckpointError, DamagedCheckpointError
-from traincore_checkpoint._manifest import FILE_NAME, Manifest, Writers, read_manifest
+from traincore_checkpoint._manifest import FILE_NAME, FileSum, Manifest, Writers, read_manifest
 from traincore_checkpoint._retention import Policy, ranking, reasons_to_keep
 
 FOLDER = "checkpoints"
@@ -28,6 +28,10 @@ def place_of(name: str) -> tuple[int, int] | None:
     """Where a checkpoint's name puts it in the run, or None if it is no checkpoint's name."""
     match = _NAME.fullmatch(name)
     return (int(match[1]), int(match[2] or -1)) if match else None
+
+
+def base_name(step: int, epoch: int, ends_epoch: bool) -> str:
+    return f"step-{step:08d}" + (f"-epoch-{epoch:04d}" if ends_epoch else "")
 
 
 class Shelf:
@@ -76,30 +80,39 @@ class Shelf:
             for name, manifest in contents.items()
         ]
 
-    def name_for(self, step: int, epoch: int, ends_epoch: bool) -> str:
-        name = f"step-{step:08d}" + (f"-epoch-{epoch:04d}" if ends_epoch else "")
+    def free_name(self, name: str) -> str:
         return _unused(self.path / name).name
 
+    def write_partial(self, name: str, writers: Writers) -> dict[str, FileSum]:
+        """Write files of a checkpoint that is yet to be committed. Every rank may."""
+        partial = self._partial(name)
+        with _naming_failures(f"Cannot save the checkpoint {self.path / name}"):
+            if not self.path.is_dir():
+                self.path.mkdir(exist_ok=True)
+                traincore.sync_folder(self.run_folder)
+            partial.mkdir(exist_ok=True)
+            return {file: write(partial / file) for file, write in writers.items()}
+
     def commit(
-        self, manifest: Manifest, writers: Writers, before_rename: Callable[[], None]
-    ) -> Manifest:
-        final, partial = self.path / manifest.name, self.path / f".{manifest.name}.partial"
+        self,
+        manifest: Manifest,
+        writers: Writers,
+        wait_for_the_rest: Callable[[], Mapping[str, FileSum]],
+    ) -> None:
+        final, partial = self.path / manifest.name, self._partial(manifest.name)
         with _naming_failures(f"Cannot save the checkpoint {final}"):
             try:
-                if not self.path.is_dir():
-                    self.path.mkdir()
-                    traincore.sync_folder(self.run_folder)
-                partial.mkdir()
-                files = {file: write(partial / file) for file, write in writers.items()}
-                manifest = replace(manifest, files=files)
-                traincore.write_atomically(partial / FILE_NAME, manifest.to_bytes())
-                before_rename()
+                files = {**self.write_partial(manifest.name, writers), **wait_for_the_rest()}
+                for name in files.keys() - writers.keys():
+                    (partial / name).stat()  # another machine's, if the folder is not shared
+                traincore.write_atomically(
+                    partial / FILE_NAME, replace(manifest, files=files).to_bytes()
+                )
                 partial.rename(final)
             except BaseException:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise
             traincore.sync_folder(self.path)
-        return manifest
 
     def surplus(self, policy: Policy) -> list[Manifest]:
         manifests = self.manifests()
@@ -136,6 +149,9 @@ class Shelf:
                 aside = _unused(self.run_folder / DAMAGED_FOLDER / checkpoint.path.name)
                 shutil.move(checkpoint.path, aside)
             traincore.warn(f"the damaged checkpoint was moved to {aside}.")
+
+    def _partial(self, name: str) -> Path:
+        return self.path / f".{name.partition('.')[0]}.partial"
 
     def _names(self) -> list[str]:
         with _naming_failures(f"Cannot list {self.path}"):

@@ -5,14 +5,19 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any, TypeVar
 
 from traincore import Checkpoint, CheckpointError, Snapshot
 from traincore_checkpoint import _contents as contents
-from traincore_checkpoint._manifest import FILE_NAME, Manifest, Writers
+from traincore_checkpoint._manifest import FILE_NAME, FileSum, Manifest, Writers
 from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._retention import Policy
-from traincore_checkpoint._shelf import Shelf
+from traincore_checkpoint._shelf import Shelf, base_name
 from traincore_checkpoint._staging import Staging
+
+T = TypeVar("T")
+Report = dict[str, FileSum]
+"""The files that one rank wrote."""
 
 
 class Store:
@@ -40,7 +45,9 @@ class Store:
     ) -> Checkpoint | Future[Checkpoint]:
         self.wait()
         manifest = Manifest(
-            name=self.shelf.name_for(snapshot.step, snapshot.epoch, snapshot.ends_epoch),
+            name=self.shelf.free_name(
+                base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
+            ),
             run_id=snapshot.run_id,
             step=snapshot.step,
             epoch=snapshot.epoch,
@@ -53,21 +60,13 @@ class Store:
             state=contents.file_names(snapshot),
             files={},
         )
-        if self.staging is None:
-            return self._commit(
-                manifest, contents.live_writers(snapshot), snapshot.wait_for_history
-            )
-        done: Future[Checkpoint] = Future()
-        writers = contents.staged_writers(snapshot, self.staging)
-        # A daemon, so that a second Ctrl-C need not wait. Any other exit does wait.
-        self._thread = threading.Thread(
-            target=self._commit_into,
-            args=(done, manifest, writers, snapshot.wait_for_history),
-            name="traincore-checkpoint",
-            daemon=True,
-        )
-        self._thread.start()
-        return done
+        waits = snapshot.wait_for_history, snapshot.wait_for_shards
+        return self._write(snapshot, 0, lambda writers: self._commit(manifest, writers, *waits))
+
+    def save_shards(self, snapshot: Snapshot, rank: int) -> Report | Future[Report]:
+        self.wait()
+        name = base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
+        return self._write(snapshot, rank, lambda writers: self.shelf.write_partial(name, writers))
 
     def wait(self) -> None:
         if self._thread is not None:
@@ -79,24 +78,39 @@ class Store:
         if self._mirror is not None:
             self._mirror.close(timeout)
 
-    def _commit_into(
+    def _write(self, snapshot: Snapshot, rank: int, work: Callable[[Writers], T]) -> T | Future[T]:
+        if self.staging is None:
+            return work(contents.live_writers(snapshot, rank))
+        done: Future[T] = Future()
+        writers = contents.staged_writers(snapshot, rank, self.staging)
+
+        def work_in_background() -> None:
+            try:
+                result = work(writers)
+            except BaseException as error:
+                done.set_exception(error)
+            else:
+                done.set_result(result)
+
+        # A daemon, so that a second Ctrl-C need not wait. Any other exit does wait.
+        self._thread = threading.Thread(
+            target=work_in_background, name="traincore-checkpoint", daemon=True
+        )
+        self._thread.start()
+        return done
+
+    def _commit(
         self,
-        done: Future[Checkpoint],
         manifest: Manifest,
         writers: Writers,
         wait_for_history: Callable[[], None],
-    ) -> None:
-        try:
-            checkpoint = self._commit(manifest, writers, wait_for_history)
-        except BaseException as error:
-            done.set_exception(error)
-        else:
-            done.set_result(checkpoint)
-
-    def _commit(
-        self, manifest: Manifest, writers: Writers, wait_for_history: Callable[[], None]
+        wait_for_shards: Callable[[], Sequence[Report]],
     ) -> Checkpoint:
-        self.shelf.commit(manifest, writers, wait_for_history)
+        def wait_for_the_rest() -> Report:
+            wait_for_history()
+            return {name: file for report in wait_for_shards() for name, file in report.items()}
+
+        self.shelf.commit(manifest, writers, wait_for_the_rest)
         self._rotate(self._policy)
         if self._mirror is not None:
             self._mirror.notify()
@@ -107,10 +121,10 @@ class Store:
             self.shelf.delete(manifest)
 
 
-def load(path: Path) -> Snapshot:
+def load(path: Path, meshes: Sequence[Any]) -> Snapshot:
     if path.parent.name != "checkpoints" and not (path / FILE_NAME).exists():
         raise CheckpointError(
             f"{path} is not a checkpoint: it has no {FILE_NAME}. "
             "Name a run's folder, or one of the folders in its checkpoints."
         )
-    return contents.load(path)
+    return contents.load(path, meshes)

@@ -1,0 +1,89 @@
+"""All that rank 0 alone keeps in the run's folder: the lock, `run.json`, the journal and sinks."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from traincore._ending import Ending
+from traincore._errors import ConfigError
+from traincore._events import Event, Outcome
+from traincore._folder import RUN_FILE, RunInfo, lock_run, read_run_file
+from traincore._history.scribe import Scribe
+from traincore._history.writer import Journal
+from traincore._origin import Origin
+from traincore._plugins.hooks import Hooks
+from traincore._register import Register
+from traincore._settings import Settings
+from traincore._sinks import fanout
+from traincore._sinks.info import SinkInfo
+
+
+class Ledger:
+    register: Register
+    scribe: Scribe
+
+    def __init__(self, settings: Settings, store: Hooks | None, held: ExitStack) -> None:
+        """Lock the folder if it holds a run, and change nothing. `held` gets the lock."""
+        self._settings = settings
+        self._store = store or Hooks()
+        self._held = held
+        self._store.prepare_folder(folder=settings.folder)
+        if (settings.folder / RUN_FILE).exists():
+            held.enter_context(lock_run(settings.folder))
+        self.earlier: RunInfo | None = read_run_file(settings.folder)
+
+    def open(
+        self,
+        origin: Origin | None,
+        world_size: int,
+        progress: Callable[[], Event | None],
+        on_error: Callable[[], None],
+    ) -> None:
+        settings, folder = self._settings, self._settings.folder
+        inherits = origin.history(folder) if origin else []
+        if self.earlier is None:
+            self._claim_new_folder()
+        self.register = Register(folder, self.earlier, origin)
+        self.register.start(settings, world_size)
+        self._store.open_store(folder=folder, damaged=origin.damaged if origin else ())
+        journal = Journal(folder, self.register.attempt, inherits)
+        info = SinkInfo(
+            run_id=self.register.run_id,
+            run_folder=folder,
+            folder=folder / fanout.FOLDER,
+            hparams=settings.hparams,
+            attempt=self.register.attempt,
+            resumed_from=origin.checkpoint if origin else None,
+            max_steps=settings.max_steps,
+            cut=inherits[-1].last if inherits else 0,
+        )
+        self._sinks = fanout.Fanout(settings.plugins, info, on_error)
+        self.scribe = Scribe(
+            journal, self._sinks, last_number=info.cut, progress=progress, on_error=on_error
+        )
+
+    def raise_errors(self) -> None:
+        self.scribe.raise_error()
+        if self._settings.strict:
+            self._sinks.raise_errors()
+
+    def close(self, ending: Ending, outcome: Callable[[], Outcome], timeout: float) -> None:
+        """The outcome is asked for anew at each stage, since a stage that fails changes it."""
+        ending.attempt(self.scribe.close)
+        ending.attempt(self.scribe.raise_error)
+        ending.attempt(lambda: self.register.end(outcome()))
+        self._sinks.begin_closing(outcome(), timeout)
+        ending.attempt(partial(self._store.close_store, outcome=outcome(), timeout=timeout))
+        ending.attempt(self._sinks.wait)
+
+    def _claim_new_folder(self) -> None:
+        folder = self._settings.folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot make the folder {folder}: {error}. Choose another."
+            ) from error
+        self._held.enter_context(lock_run(folder))
+        if (folder / RUN_FILE).exists():
+            raise ConfigError(f"Another process has just used {folder}. Start again.")

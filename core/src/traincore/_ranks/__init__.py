@@ -1,0 +1,1 @@
+"""Keeping the ranks of one run in step, over torch.distributed."""

@@ -1,0 +1,54 @@
+"""On rank 0: making one stream of records out of every rank's."""
+
+from collections.abc import Callable, Iterable
+
+from traincore._events import Event
+from traincore._history.draft import Draft
+from traincore._loop.values import resolve
+
+Item = tuple[int, Draft | Event]
+"""A draft or event, with the beat in which it was made. See `Ranks` for beats."""
+
+
+def portable(draft: Draft) -> Draft:
+    """The draft with plain numbers and no media, to be sent to rank 0."""
+    step, epoch, time, phase, entries, _ = draft
+    plain = [({k: resolve(v) for k, v in numbers.items()}, resolve(w)) for numbers, w in entries]
+    return step, epoch, time, phase, list(plain), None
+
+
+class Collator:
+    def __init__(self, write: Callable[[Draft], None], announce: Callable[[Event], None]) -> None:
+        self._write = write
+        self._announce = announce
+        self._by_beat: dict[int, dict[int, list[Draft | Event]]] = {}
+
+    def add(self, rank: int, items: Iterable[Item]) -> None:
+        for beat, item in items:
+            self._by_beat.setdefault(beat, {}).setdefault(rank, []).append(item)
+
+    def release(self, before: float) -> None:
+        """Pass on the beats below a number, of which every rank has sent all."""
+        for beat in sorted(beat for beat in self._by_beat if beat < before):
+            by_rank = self._by_beat.pop(beat)
+            for item in _merged([by_rank[rank] for rank in sorted(by_rank)]):
+                self._announce(item) if isinstance(item, Event) else self._write(item)
+
+
+def _merged(streams: list[list[Draft | Event]]) -> list[Draft | Event]:
+    """The ranks' Nth records of the same step, or of the run itself, become one."""
+    merged: list[Draft | Event] = []
+    places: dict[tuple[str, int], int] = {}
+    for stream in streams:
+        counts = {"train": 0, "run": 0}
+        for item in stream:
+            if isinstance(item, Event) or item[3] not in counts:
+                merged.append(item)
+                continue
+            counts[item[3]] += 1
+            place = places.setdefault((item[3], counts[item[3]]), len(merged))
+            if place == len(merged):
+                merged.append(item)
+            elif not isinstance(first := merged[place], Event):
+                merged[place] = (*first[:4], first[4] + item[4], first[5])
+    return merged

@@ -1,0 +1,16 @@
+"""What keeps a resume on several ranks from being exact."""
+
+from torch.nn.parallel import DistributedDataParallel
+
+from traincore._data.inspection import live_instances
+
+
+def obstacle_in_ddp(size: int) -> str | None:
+    # A sum of two does not depend on the order, and with this setting buckets are never rebuilt.
+    wrappers = live_instances(DistributedDataParallel) if size > 2 else []
+    if any(not each.find_unused_parameters or each.static_graph for each in wrappers):
+        return (
+            "on three or more ranks, DistributedDataParallel sums gradients in another order in "
+            "the first step of a process. With find_unused_parameters=True it does not"
+        )
+    return None

@@ -1,0 +1,67 @@
+"""One round of messages between all ranks, on a gloo group of our own.
+
+The group is ours, and on the CPU, so a round can neither collide with the user's collectives nor
+wait for a device.
+"""
+
+import pickle
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+class Round(NamedTuple):
+    maxima: list[int]
+    for_all: list[list[Any]]
+    """Each rank's messages to everyone."""
+    for_first: list[list[Any]]
+    """Each rank's messages to rank 0; empty on the other ranks."""
+
+
+def ranks_of_process() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+class Wire:
+    def __init__(self, timeout: float) -> None:
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self._rank, self._size = ranks_of_process()
+
+    def round(self, numbers: list[int], for_all: list[Any], for_first: list[Any]) -> Round:
+        """A round with no messages, which most are, is one small all-reduce."""
+        public, private = (pickle.dumps(sent) if sent else b"" for sent in (for_all, for_first))
+        header = torch.tensor([len(public), len(private), *numbers], device="cpu")
+        self._group.allreduce(header, dist.ReduceOp.MAX).wait()
+        public_size, private_size, *maxima = header.tolist()
+        everyones, firsts = (
+            self._buffers(public_size),
+            self._buffers(private_size * (not self._rank)),
+        )
+        if public_size:
+            self._group.allgather(everyones, _padded(public, public_size)).wait()
+        if private_size:
+            self._group.gather(firsts, _padded(private, private_size), 0).wait()
+        return Round(maxima, list(map(_messages, everyones)), list(map(_messages, firsts)))
+
+    def close(self) -> None:
+        if dist.is_initialized():  # else the user's destroy_process_group took ours with it
+            dist.destroy_process_group(self._group)
+        self._group = None
+
+    def _buffers(self, size: int) -> list[torch.Tensor]:
+        count = self._size if size else 0
+        return [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(count)]
+
+
+def _padded(data: bytes, size: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+
+
+def _messages(buffer: torch.Tensor) -> list[Any]:
+    # Pickle, as in torch's own object collectives: the ranks are one program.
+    return list(pickle.loads(buffer.numpy().data)) if buffer[0] else []

@@ -1,0 +1,135 @@
+"""Sharded state: each rank's shards in a file of its own, and none gathered.
+
+`torch.distributed.checkpoint` works out which shards a rank holds, and which pieces of the saved
+ones it needs on any number of ranks. Its own files are not used, because their metadata is a
+pickle and they carry no checksums. It is imported on use, as it is slow to import.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from traincore import CheckpointError
+from traincore_checkpoint._encoding import Encoded
+from traincore_checkpoint._manifest import Manifest, verify_files
+from traincore_checkpoint._tensor_file import TREE_KEY
+
+SHARDS = "traincore.shards-"
+
+
+def shard_file(rank: int) -> str:
+    return f"{SHARDS}{rank:05d}.safetensors"
+
+
+def local_shards(sharded: Mapping[str, Any]) -> Encoded:
+    """This rank's shards, each with its key and offsets. Of replicas, only the first writes."""
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+
+    planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner({key: t for key, t in sharded.items() if _is_first_replica(t)})
+    encoded = Encoded(tree={})
+    for index, item in enumerate(planner.create_local_plan().items):
+        assert item.tensor_data is not None
+        if item.tensor_data.chunk.sizes.numel():
+            shard = planner.resolve_data(item)
+            assert isinstance(shard, torch.Tensor)
+            encoded.tensors[str(index)] = shard
+            encoded.tree[str(index)] = [item.index.fqn, list(item.tensor_data.chunk.offsets)]
+    return encoded
+
+
+def _is_first_replica(tensor: Any) -> bool:
+    coordinates = tensor.device_mesh.get_coordinate()
+    pairs = zip(tensor.placements, coordinates or (), strict=False)
+    return coordinates is not None and not any(p.is_replicate() and at for p, at in pairs)
+
+
+class ShardReader:
+    """Makes an empty tensor for each sharded one, and then fills them all."""
+
+    def __init__(
+        self, checkpoint: Path, manifest: Manifest, meshes: Sequence[Any], *, is_verified: bool
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._files = {k: v for k, v in manifest.files.items() if k.startswith(SHARDS)}
+        self._meshes = meshes
+        self._is_verified = is_verified
+        self._targets: dict[str, torch.Tensor] = {}
+
+    def make_target(
+        self, key: str, dtype: torch.dtype, shape: list[int], names: Any, placements: list[Any]
+    ) -> torch.Tensor:
+        alike = (
+            mesh
+            for mesh in self._meshes
+            if mesh.ndim == len(placements) and list(mesh.mesh_dim_names or ()) == (names or [])
+        )
+        if (mesh := next(alike, None)) is None:
+            self._targets[key] = torch.empty(shape, dtype=dtype)
+        else:
+            from torch.distributed.tensor import empty
+
+            layout = [_placement(*each) for each in placements]
+            self._targets[key] = empty(shape, dtype=dtype, device_mesh=mesh, placements=layout)
+        return self._targets[key]
+
+    def fill_targets(self) -> None:
+        if not self._targets:
+            return
+        # On as many ranks as before, a rank needs its own file and no other.
+        own = shard_file(torch.distributed.get_rank()) if self._meshes else None
+        for names in ([name for name in self._files if name == own], list(self._files)):
+            if not self._is_verified:
+                verify_files(self._checkpoint, {name: self._files[name] for name in names})
+            if self._fill_from(names):
+                return
+        raise CheckpointError(f"The shards in {self._checkpoint} do not cover their tensors.")
+
+    def _fill_from(self, names: list[str]) -> bool:
+        from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+        from torch.distributed.checkpoint.metadata import (
+            ChunkStorageMetadata,
+            Metadata,
+            TensorProperties,
+            TensorStorageMetadata,
+        )
+
+        saved = {
+            key: TensorStorageMetadata(TensorProperties(target.dtype), target.shape, [])
+            for key, target in self._targets.items()
+        }
+        shards = {}
+        for key, offsets, shard in self._shards_in(names):
+            saved[key].chunks.append(ChunkStorageMetadata(offsets, shard.shape))
+            shards[key, offsets] = shard
+        planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner(dict(self._targets), Metadata(dict(saved)))
+        pieces = planner.create_local_plan().items
+        needed = sum(getattr(t, "_local_tensor", t).numel() for t in self._targets.values())
+        if sum(piece.lengths.numel() for piece in pieces) != needed:
+            return False
+        for piece in pieces:
+            source = shards[piece.storage_index.fqn, piece.storage_index.offset]
+            spans = zip(piece.storage_offsets, piece.lengths, strict=True)
+            planner.resolve_tensor(piece).copy_(source[tuple(slice(at, at + n) for at, n in spans)])
+        return True
+
+    def _shards_in(self, names: list[str]) -> Iterator[tuple[str, Any, torch.Tensor]]:
+        """The tensors are mapped, so only the pieces that are copied are read."""
+        for name in names:
+            with safetensors.safe_open(self._checkpoint / name, "pt") as file:
+                for stored, (key, offsets) in json.loads(file.metadata()[TREE_KEY]).items():
+                    yield key, torch.Size(offsets), file.get_tensor(stored)
+
+
+def _placement(dim: int | None, split_factor: int | None) -> Any:
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    if dim is None:
+        return Replicate()
+    return Shard(dim) if split_factor is None else _StridedShard(dim, split_factor=split_factor)
