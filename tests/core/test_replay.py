@@ -402,7 +402,6 @@ def test_slack_hears_how_the_run_ended(folder, monkeypatch):
     with SlackStandin() as slack:
         monkeypatch.setenv("TRAINCORE_SLACK__WEBHOOK_URL", slack.webhook_options["webhook_url"])
         succeeds(folder, "slack")
-        assert "digits failed at step 6" in slack.texts[-1]
-        assert "CrashError: out of memory" in slack.texts[-1]
+        assert slack.texts == ["❌ digits failed at step 6 (replayed): CrashError: out of memory"]
         slack.outage = 500
         assert "did not finish" in fails(folder, "slack")

@@ -33,6 +33,8 @@ class SinkInfo:
     After a kill the sink may hold more: superseded records, and a last batch that it took but
     that was not yet noted.
     """
+    replaying: bool = False
+    """This is `traincore replay`: nothing is starting, and the clock says nothing of the run."""
     time_left: Callable[[], float | None] = field(default=lambda: None, repr=False)
     """Returns the seconds until the sink is abandoned, or None until the run begins to close."""
 

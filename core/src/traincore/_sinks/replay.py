@@ -51,6 +51,7 @@ def replay(folder: Path, plugin: Plugin, *, from_start: bool, timeout: float) ->
             hparams=run.hparams,
             attempt=attempt,
             cut=last.number,
+            replaying=True,
         )
         worker = _Replayer(plugin, info, spans, from_start=from_start)
         # A sink drops what the history lacks, and its copy may be the only one left.

@@ -14,6 +14,8 @@ _ALERT_LINES = 50
 
 def opening(info: SinkInfo) -> list[str]:
     folder = printable(str(info.run_folder))
+    if info.replaying:
+        return [f"Replaying {folder}"]
     if (checkpoint := info.resumed_from) is None:
         return [f"Starting {folder}"]
     where = f"step {checkpoint.step}, epoch {checkpoint.epoch}"

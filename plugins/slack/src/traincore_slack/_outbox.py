@@ -28,7 +28,7 @@ class Outbox:
         self, channel: Webhook | Thread, story: Story, progress_every: float | None
     ) -> None:
         self._channel, self._story, self._progress_every = channel, story, progress_every
-        self._started = False
+        self._started = story.is_past
         self._alerts = Alerts()
         self._last_progress = time.monotonic()
         self._next_request = self._next_alerts = self._limited_until = 0.0

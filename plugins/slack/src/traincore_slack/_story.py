@@ -21,6 +21,7 @@ class Story:
     def __init__(
         self, info: traincore.SinkInfo, hparams: Sequence[str], goals: Mapping[str, str]
     ) -> None:
+        self.is_past = info.replaying
         self._scores = Scores(goals)
         self._info = info
         self._began = time.monotonic()
@@ -66,22 +67,24 @@ class Story:
         return message(f"{title}. {lines[0]}", plain(title), *(plain(it, size) for it in lines))
 
     def end(self, outcome: traincore.Outcome) -> Message:
-        where = f"at step {outcome.step} after {self._elapsed()}"
+        when = "(replayed)" if self.is_past else f"after {self._elapsed()}"
+        where = f"at step {outcome.step} {when}"
         if self._info.resumed and self._scores.first_time:
             where += f" ({_duration(time.time() - self._scores.first_time)} since it began)"
-        saved = plain(
+        advice = plain(
             f"The same command resumes from the checkpoint at step {outcome.checkpoint.step}."
             if outcome.checkpoint
             else "There is no checkpoint to resume from."
         )
+        saved = [] if self.is_past else [advice]  # a replay does not know the checkpoints
         if outcome == "failed":
             lines = (outcome.traceback or "").splitlines()[-_TRACEBACK_LINES:]
             trace = [code("\n".join(lines))] if lines else []
-            return self._message("❌", f"failed {where}: {outcome.reason}", *trace, saved)
+            return self._message("❌", f"failed {where}: {outcome.reason}", *trace, *saved)
         if outcome == "interrupted":
             by_hand = outcome.reason in ("SIGINT", "KeyboardInterrupt")
             verb = "interrupted" if by_hand else "preempted"
-            return self._message("⏸️", f"was {verb} by {outcome.reason} {where}", saved)
+            return self._message("⏸️", f"was {verb} by {outcome.reason} {where}", *saved)
         best = _listing([_score(*item) for item in self._scores.best().items()], "\n")
         reason = f", stopped early: {outcome.reason}" if outcome == "stopped" else ""
         return self._message("✅", f"finished {where}{reason}", *best, *self._hparams)
