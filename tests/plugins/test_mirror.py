@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import fsspec
@@ -75,6 +77,24 @@ def unbroken(tmp_path_factory):
     return plain(Job()), timeless(folder), timeless_csv(folder)
 
 
+@pytest.fixture(scope="module")
+def beginnings(tmp_path_factory):
+    return tmp_path_factory.mktemp("beginnings")
+
+
+@pytest.fixture
+def begun(tmp_path, mirror, beginnings):
+    """Leaves the folder `a` and the mirror as a crash in this step does. Trains only once."""
+
+    def begun(step):
+        if not (kept := beginnings / str(step)).exists():
+            kept.mkdir()
+            crash(kept / "a", mirror.job(mirror=f"file://{kept}/mirror"), step)
+        shutil.copytree(kept, tmp_path, dirs_exist_ok=True)
+
+    return begun
+
+
 @pytest.fixture
 def finish(mirror, unbroken):
     """Trains to the end, checks that nothing shows a break, and tells where it resumed."""
@@ -127,8 +147,8 @@ def driver_processes():
 # Resuming
 
 
-def test_an_empty_disk_resumes_from_the_mirror(tmp_path, mirror, finish, caplog):
-    crash(tmp_path / "a", mirror.job(), 12)
+def test_an_empty_disk_resumes_from_the_mirror(tmp_path, mirror, begun, finish, caplog):
+    begun(12)
     assert finish(tmp_path / "deep" / "b") == "step-00000010"
     first, second = traincore.read_run(tmp_path / "a"), traincore.read_run(tmp_path / "deep" / "b")
     assert second.id == first.id
@@ -138,15 +158,15 @@ def test_an_empty_disk_resumes_from_the_mirror(tmp_path, mirror, finish, caplog)
     assert not caplog.messages
 
 
-def test_a_folder_that_is_behind_catches_up(tmp_path, mirror, finish):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_a_folder_that_is_behind_catches_up(tmp_path, mirror, begun, finish):
+    begun(6)
     crash(tmp_path / "b", mirror.job(), 17)
     assert finish(tmp_path / "a") == "step-00000015"
     assert len(traincore.read_run(tmp_path / "a").attempts) == 3
 
 
-def test_a_folder_that_is_ahead_is_used_and_uploaded(tmp_path, mirror, finish):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_a_folder_that_is_ahead_is_used_and_uploaded(tmp_path, mirror, begun, finish):
+    begun(6)
     crash(tmp_path / "a", unmirrored(), 17)
     assert finish(tmp_path / "a") == "step-00000015"
     assert not mirror.calls("download")
@@ -169,8 +189,8 @@ def test_a_folder_with_later_steps_of_an_earlier_attempt_keeps_them(tmp_path, mi
     assert finish(tmp_path / "c") == LAST
 
 
-def test_damaged_local_checkpoints_are_replaced_and_kept(tmp_path, mirror, finish):
-    crash(tmp_path / "a", mirror.job(), 12)
+def test_damaged_local_checkpoints_are_replaced_and_kept(tmp_path, mirror, begun, finish):
+    begun(12)
     for file in tmp_path.glob("a/checkpoints/*/model.safetensors"):
         flip_a_bit(file)
     assert finish(tmp_path / "a") == "step-00000010"
@@ -186,9 +206,9 @@ def test_damaged_local_checkpoints_are_replaced_and_kept(tmp_path, mirror, finis
     ],
 )
 def test_a_damaged_mirrored_checkpoint_is_passed_over_and_mended(
-    tmp_path, mirror, finish, caplog, file, damage
+    tmp_path, mirror, begun, finish, caplog, file, damage
 ):
-    crash(tmp_path / "a", mirror.job(), 12)
+    begun(12)
     damage(mirror.path / "checkpoints/step-00000010" / file)
     assert finish(tmp_path / "b", keep_last=9) == "step-00000007-epoch-0000"
     [warning] = caplog.messages
@@ -196,23 +216,24 @@ def test_a_damaged_mirrored_checkpoint_is_passed_over_and_mended(
     verify(mirror.path / "checkpoints/step-00000010")
 
 
-def test_a_mirror_with_only_damaged_checkpoints_never_starts_again(tmp_path, mirror):
-    crash(tmp_path / "a", mirror.job(keep_last=1), 12)
-    flip_a_bit(mirror.path / "checkpoints/step-00000010/model.safetensors")
+def test_a_mirror_with_only_damaged_checkpoints_never_starts_again(tmp_path, mirror, begun):
+    begun(12)
+    for file in mirror.path.glob("checkpoints/*/model.safetensors"):
+        flip_a_bit(file)
     for _ in range(2):
         with pytest.raises(DamagedCheckpointError, match=r"step-00000010/model\.safetensors"):
             train(tmp_path / "b", mirror.job())
 
 
-def test_a_mirror_that_lost_its_run_file_still_resumes(tmp_path, mirror, finish):
-    crash(tmp_path / "a", mirror.job(), 12)
+def test_a_mirror_that_lost_its_run_file_still_resumes(tmp_path, mirror, begun, finish):
+    begun(12)
     (mirror.path / "run.json").unlink()
     assert finish(tmp_path / "b") == "step-00000010"
     assert traincore.read_run(tmp_path / "b").id == traincore.read_run(tmp_path / "a").id
 
 
-def test_a_fetch_may_be_cut_short_anywhere(tmp_path, mirror, finish):
-    crash(tmp_path / "a", mirror.job(), 12)
+def test_a_fetch_may_be_cut_short_anywhere(tmp_path, mirror, begun, finish):
+    begun(12)
     mirror.set("watch", tmp_path / "b")
     with pytest.raises(CrashError):
         train(tmp_path / "b", mirror.job(), crash_at("entered", 0))
@@ -227,8 +248,8 @@ def test_a_fetch_may_be_cut_short_anywhere(tmp_path, mirror, finish):
         assert not list(folder.glob("checkpoints/.*"))
 
 
-def test_a_fetch_that_fails_midway_is_an_error(tmp_path, mirror, finish):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_a_fetch_that_fails_midway_is_an_error(tmp_path, mirror, begun, finish):
+    begun(6)
     crash(tmp_path / "b", mirror.job(), 12)
     mirror.set("fail", "download optimizer")
     with pytest.raises(CheckpointError, match="Cannot fetch the run"):
@@ -237,13 +258,32 @@ def test_a_fetch_that_fails_midway_is_an_error(tmp_path, mirror, finish):
     assert finish(tmp_path / "a") == "step-00000010"
 
 
-def test_a_fetch_leaves_a_live_folder_alone(tmp_path, mirror):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_a_fetch_leaves_a_live_folder_alone(tmp_path, mirror, begun):
+    begun(6)
     crash(tmp_path / "b", mirror.job(), 12)
     before = files_in(tmp_path / "a")
     with traincore.lock_run(tmp_path / "a"), pytest.raises(ConfigError, match="being written"):
         train(tmp_path / "a", mirror.job())
     assert files_in(tmp_path / "a") == before
+
+
+def test_files_in_a_subfolder_travel_and_rotate_with_their_checkpoint(
+    tmp_path, mirror, monkeypatch
+):
+    paths = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+    monkeypatch.setattr("traincore_checkpoint._manifest._PLAIN_PATH", paths, raising=False)
+    crash(tmp_path / "a", unmirrored(), 6)
+    checkpoint = tmp_path / "a/checkpoints/step-00000005"
+    manifest = verify(checkpoint)
+    (checkpoint / "shards").mkdir()
+    shutil.copy(checkpoint / "model.safetensors", checkpoint / "shards/rank-1")
+    files = {**manifest.files, "shards/rank-1": manifest.files["model.safetensors"]}
+    (checkpoint / "manifest.json").write_bytes(replace(manifest, files=files).to_bytes())
+    crash(tmp_path / "a", mirror.job(), 6)
+    crash(tmp_path / "b", mirror.job(), 6)
+    assert verify(tmp_path / "b/checkpoints/step-00000005").files == files
+    train(tmp_path / "b", mirror.job(keep_last=1))
+    assert [path.name for path in mirror.path.glob("checkpoints/*")] == [LAST]
 
 
 # What is not ours
@@ -256,8 +296,8 @@ def refused(folder, mirror, match):
     assert (files_in(folder), files_in(mirror.path)) == before
 
 
-def test_another_runs_mirror_is_refused(tmp_path, mirror):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_another_runs_mirror_is_refused(tmp_path, mirror, begun):
+    begun(6)
     crash(tmp_path / "b", unmirrored(), 12)
     refused(tmp_path / "b", mirror, f"another run .{traincore.read_run(tmp_path / 'a').id}")
     (tmp_path / "b/run.json").unlink()
@@ -266,8 +306,8 @@ def test_another_runs_mirror_is_refused(tmp_path, mirror):
     refused(tmp_path / "b", mirror, "to say whose")
 
 
-def test_a_run_that_went_on_in_two_places_is_refused(tmp_path, mirror):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_a_run_that_went_on_in_two_places_is_refused(tmp_path, mirror, begun):
+    begun(6)
     crash(tmp_path / "b", mirror.job(), 12)
     crash(tmp_path / "a", unmirrored(), 17)
     refused(tmp_path / "a", mirror, "separately .* from attempt 2")
@@ -301,8 +341,10 @@ def test_an_attempt_stops_mirroring_once_a_later_one_has_taken_over(tmp_path, mi
     assert "not mirrored" in caplog.messages[1]
 
 
-def test_a_mirror_that_was_down_at_the_start_is_checked_before_any_write(tmp_path, mirror, caplog):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_a_mirror_that_was_down_at_the_start_is_checked_before_any_write(
+    tmp_path, mirror, begun, caplog
+):
+    begun(6)
     crash(tmp_path / "b", unmirrored(), 6)
     before = files_in(mirror.path)
     mirror.set("fail")
@@ -344,8 +386,8 @@ def test_moving_between_machines_keeps_the_same_checkpoints(tmp_path, mirror):
     assert "step-00000008" in set(names(mirror.path)) - set(names(tmp_path / "c"))
 
 
-def test_what_the_user_keeps_in_the_mirror_stays(tmp_path, mirror):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_what_the_user_keeps_in_the_mirror_stays(tmp_path, mirror, begun):
+    begun(6)
     for name in ("mine", "step-00000001"):
         shutil.copytree(
             mirror.path / "checkpoints/step-00000005", mirror.path / "checkpoints" / name
@@ -424,8 +466,8 @@ def test_the_history_costs_the_same_however_long_it_is(tmp_path, mirror, monkeyp
 
 
 @pytest.mark.parametrize(("control", "error"), [("fail", CheckpointError), ("deny", ConfigError)])
-def test_a_mirror_that_cannot_be_read_is_not_empty(tmp_path, mirror, control, error):
-    crash(tmp_path / "a", mirror.job(), 6)
+def test_a_mirror_that_cannot_be_read_is_not_empty(tmp_path, mirror, begun, control, error):
+    begun(6)
     for call in ("ls", "ls step-00000005", "read manifest", "read run.json"):
         mirror.set(control, call)
         with pytest.raises(error, match="mirror watched://") as caught:
@@ -439,8 +481,10 @@ def test_an_absent_mount_is_not_an_empty_mirror(tmp_path, mirror):
         train(tmp_path / "a", mirror.job(mirror=f"file://{tmp_path}/mnt/runs/a"))
 
 
-def test_a_folder_with_a_checkpoint_goes_on_during_an_outage(tmp_path, mirror, finish, caplog):
-    crash(tmp_path / "a", mirror.job(), 12)
+def test_a_folder_with_a_checkpoint_goes_on_during_an_outage(
+    tmp_path, mirror, begun, finish, caplog
+):
+    begun(12)
     mirror.set("fail")
     assert finish(tmp_path / "a", close_timeout=0.1) == "step-00000010"
     assert "cannot be reached" in caplog.messages[0]

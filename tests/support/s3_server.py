@@ -82,6 +82,7 @@ class S3Server:
         command = [_HOME / "bin/weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.peers=none", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
         command += ["-master.volumeSizeLimitMB=256", "-volume.max=50", "-volume.minFreeSpace=0"]
+        command += ["-master.electionTimeout=500ms"]  # a restart waits for one
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
         command += [f"-{name}={port}" for name, port in self._ports.items()]
         log = self._folder / "server.log"
@@ -107,6 +108,10 @@ class S3Server:
         if self._process:
             self._process.kill()
             self._process.wait()
+            for name, port in self._ports.items():  # no option moves these
+                Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(
+                    missing_ok=True
+                )
 
     @contextmanager
     def frozen(self):

@@ -81,9 +81,10 @@ def _bring(remote: Remote, shelf: Shelf, manifest: Manifest) -> bool:
     """Whether the mirror's copy was whole, and is now in the folder."""
     final = shelf.path / manifest.name
 
-    def make_way() -> None:
+    def make_way() -> dict[str, FileSum]:
         if final.exists():
             shelf.set_aside([Checkpoint(path=final, step=manifest.step)])
+        return {}  # no other rank adds files
 
     writers = {file: partial(_bring_file, remote, manifest, file) for file in manifest.files}
     try:
