@@ -1,0 +1,151 @@
+"""The examples work, and what they report agrees with a computation of the test's own."""
+
+import io
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import nbformat
+import numpy as np
+import pytest
+import sacrebleu
+import torch
+from nbclient import NotebookClient
+from PIL import Image
+
+import traincore
+from support.examples import EXAMPLES, preempt_example, run_example, run_example_quietly
+from support.fitting import bits
+from support.processes import run_child
+from support.tensorboard_reader import accumulator, read_media_steps
+from support.training import timeless
+
+
+def test_the_index_names_every_example():
+    linked = re.findall(r"\]\(([\w.]+)\)", (EXAMPLES / "README.md").read_text())
+    examples = [path.name for path in EXAMPLES.iterdir() if path.suffix in (".py", ".ipynb")]
+    assert set(examples) <= set(linked)
+    assert all((EXAMPLES / name).exists() for name in linked)
+
+
+def test_translation(tmp_path):
+    folder, release = tmp_path / "run", tmp_path / "release"
+    script = run_example("translation.py", "train", folder)
+    assert script["spell"](4261) == (
+        "four thousand two hundred sixty one",
+        "vier tausend zwei hundert ein und sechzig",
+    )
+    splits = script["make_splits"]()
+    assert not set(splits["train"]) & {*splits["val"], *splits["test"]}
+
+    def corpus_bleu(model, split):
+        sources, references = zip(*splits[split], strict=True)
+        return sacrebleu.corpus_bleu(model.eval()(sources), [references]).score
+
+    # The oldest checkpoint still makes mistakes, so a mean over batches would differ.
+    oldest = traincore.load(min((folder / "checkpoints").glob("step-*")))
+    model = script["Translator"](oldest.state["vocabulary"], oldest.hparams["width"])
+    oldest.restore({"model": model})
+    assert oldest.metrics["val/bleu"] == pytest.approx(corpus_bleu(model, "val"), abs=1e-9)
+    assert oldest.metrics["val/bleu"] < 100
+
+    events = accumulator(folder)
+    [tag] = [tag for tag in events.Tags()["tensors"] if "examples" in tag]
+    tables = [b" ".join(each.tensor_proto.string_val).decode() for each in events.Tensors(tag)]
+    assert len(tables) == 4
+    assert all(splits[split][0][0] in table for table in tables for split in ("train", "val"))
+
+    best = traincore.load(folder, which="best")
+    expected = corpus_bleu(script["load_model"](folder), "test")
+    shutil.copytree(best.path, release)
+    shutil.rmtree(folder)
+
+    tested = run_child(run_example_quietly, "translation.py", "test", release)
+    assert tested.code == 0, tested.output
+    [results] = tmp_path.glob("*-test")
+    logged = {k: v for record in traincore.history(results) for k, v in record.values.items()}
+    guesses = (results / "translations.txt").read_text(encoding="utf-8").split("\n")
+    written = sacrebleu.corpus_bleu(guesses, [[german for _, german in splits["test"]]]).score
+    assert logged["bleu"] == pytest.approx(expected) == written
+    assert logged["bleu"] > 90
+    assert logged["predict/count"] == 200
+    assert 0 < logged["latency/p50"] <= logged["latency/p99"]
+
+    prompted = subprocess.run(
+        [sys.executable, "-X", "utf8", EXAMPLES / "translation.py", "prompt", release],
+        input="Four thousand two hundred sixty one\nbanana\n",
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert prompted.returncode == 0, prompted.stderr
+    assert "German: vier tausend zwei hundert ein und sechzig\n" in prompted.stdout
+    assert prompted.stdout.count("German:") == 2
+
+
+def test_autoencoder(tmp_path):
+    script = run_example("autoencoder.py", tmp_path)
+    steps = read_media_steps(tmp_path)
+    assert steps["train/reconstructions"] == [100, 200, 300, 400]
+    assert steps["val/reconstructions"] == list(range(45, 451, 45))
+
+    held_out = torch.stack(list(script["val_set"]))
+    with torch.no_grad():
+        outputs = script["model"](held_out)
+    error = (outputs - held_out).square().mean().item()
+    assert script["run"].metrics["val/loss"] == pytest.approx(error, rel=1e-5)
+    assert error < held_out.var(0).mean() / 2
+
+    png = accumulator(tmp_path).Images("val/reconstructions")[-1].encoded_image_string
+    pixels = np.asarray(Image.open(io.BytesIO(png)).convert("L")) / 255
+    first_pair = torch.cat([held_out[0, 0], outputs[0, 0]])
+    np.testing.assert_allclose(pixels[2:64:4, 2:32:4], first_pair, atol=1 / 255)
+
+
+@pytest.fixture
+def distilgpt2():
+    """The model's folder in the local cache. The test downloads nothing."""
+    from huggingface_hub import try_to_load_from_cache
+
+    names = ("config.json", "tokenizer.json", "model.safetensors")
+    files = [try_to_load_from_cache("distilbert/distilgpt2", name) for name in names]
+    if not all(isinstance(file, str) for file in files):
+        pytest.skip("distilbert/distilgpt2 is not in the cache. Run docs/examples/finetune.py once")
+    return files[-1].removesuffix(names[-1])
+
+
+@pytest.mark.hub
+def test_finetuning_is_preempted_and_resumed_exactly(distilgpt2, tmp_path, caplog):
+    options = ["--model", distilgpt2, "--samples", 24, "--epochs", 1]
+    preempted = run_child(preempt_example, 2, "finetune.py", tmp_path / "broken", *options)
+    assert preempted.code == 128 + signal.SIGTERM, preempted.output
+    assert traincore.read_run(tmp_path / "broken").status == "interrupted"
+
+    resumed = run_example("finetune.py", tmp_path / "broken", *options)
+    unbroken = run_example("finetune.py", tmp_path / "unbroken", *options)
+    assert (resumed["run"].resumed, resumed["run"].step) == (True, 3)
+    is_same = bits(resumed["model"]) == bits(unbroken["model"])  # too large for pytest to show
+    assert is_same
+    assert timeless(tmp_path / "broken") == timeless(tmp_path / "unbroken")
+    assert not [message for message in caplog.messages if "traincore" in message]
+
+    [batch] = resumed["val"]
+    pretrained = resumed["AutoModelForCausalLM"].from_pretrained(distilgpt2)
+    with torch.no_grad():
+        before, after = (m.eval()(**batch).loss for m in (pretrained, resumed["model"].cpu()))
+    assert resumed["run"].metrics["val/loss"] == pytest.approx(after.item(), rel=1e-4)
+    assert after < before - 1
+    shutil.rmtree(tmp_path)  # a gigabyte, which pytest would keep
+
+
+def test_notebook(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    notebook = nbformat.read(EXAMPLES / "walkthrough.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    text = "".join(output.get("text", "") for output in outputs)
+    assert "The same weights, bit for bit: True" in text
+    assert float(re.search(r"Test accuracy at step \d+: ([\d.]+)%", text)[1]) > 90
+    assert "traincore:" not in text
+    assert any("image/png" in output.get("data", {}) for output in outputs)
