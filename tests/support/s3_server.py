@@ -53,7 +53,7 @@ def point_clients_at(endpoint, monkeypatch):
 
 
 class S3Server:
-    """Keeps its ports and its objects from one start to the next."""
+    """Keeps its ports and objects over a restart. Writes wait some 15 seconds after each start."""
 
     def __init__(self, folder):
         if not (_HOME / "has-server").exists():
@@ -82,7 +82,6 @@ class S3Server:
         command = [_HOME / "bin/weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.peers=none", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
         command += ["-master.volumeSizeLimitMB=256", "-volume.max=50", "-volume.minFreeSpace=0"]
-        command += ["-master.electionTimeout=500ms"]  # a restart waits for one
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
         command += [f"-{name}={port}" for name, port in self._ports.items()]
         log = self._folder / "server.log"
