@@ -6,11 +6,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler, random_split
+from torchdata.stateful_dataloader import StatefulDataLoader
+from tqdm import tqdm
 
 import traincore
 from support.recording import hook_log, rows
-from support.training import Augmented
+from support.training import Augmented, CrashError, Job, Parts, crash_at, plain, train
 from traincore import Run
 
 
@@ -206,7 +208,7 @@ def shuffled(**options):
     return DataLoader(Augmented(8), batch_size=2, shuffle=True, **options)
 
 
-@pytest.mark.parametrize("step", [1, 6])
+@pytest.mark.parametrize("step", [1, 4, 6])
 @pytest.mark.parametrize(
     "script",
     [
@@ -226,14 +228,30 @@ def shuffled(**options):
             )
         ),
         looping_over(lambda: shuffled(num_workers=2), lambda loader: (batch for batch in loader)),
+        looping_over(
+            lambda: shuffled(generator=torch.Generator()), lambda x: tqdm(x, disable=None)
+        ),
+        looping_over(lambda: StatefulDataLoader(Augmented(8), 2, shuffle=True)),
         looping_over(list, lambda _: (random.random() for _ in range(4))),
     ],
-    ids=["state_dict", "unbatched", "weighted", "batch sampler", "wrapped", "generator"],
+    ids=[
+        "state_dict",
+        "unbatched",
+        "weighted",
+        "batch sampler",
+        "wrapped",
+        "tqdm",
+        "torchdata",
+        "generator",
+    ],
 )
 def test_other_loaders_resume_exactly_and_silently(script, step, tmp_path, caplog):
     resumed, unbroken = resumed_and_unbroken(tmp_path, script, step)
     assert resumed == unbroken
     assert not caplog.messages
+
+
+SEEDS = itertools.count()
 
 
 def with_private_generator():
@@ -266,6 +284,15 @@ class Drifting:
         (looping_over(with_private_generator), "loader.dataset.transform[0] is a generator"),
         (looping_over(lambda: shuffled(num_workers=2, in_order=False)), "in_order=False"),
         (looping_over(peeked), "not started by traincore"),
+        (
+            looping_over(
+                lambda: DataLoader(
+                    random_split(range(40), [8, 32], torch.Generator().manual_seed(next(SEEDS)))[0],
+                    2,
+                )
+            ),
+            "split differently",
+        ),
         (looping_over(Drifting), "other batches than before"),
         (looping_over(lambda: DataLoader(range(4), sampler=Drifting())), "other batches than"),
         (looping_over(itertools.count, lambda it: itertools.islice(it, 4)), "is an iterator"),
@@ -290,3 +317,73 @@ def test_a_persistent_loader_can_still_be_iterated_directly(tmp_path):
 
     with Run(tmp_path, plugins=["checkpoint"]) as run:
         assert passes(run.train) == passes(iter)
+
+
+@pytest.mark.parametrize("step", [3, 4, 5])
+def test_the_top_of_the_users_own_first_epoch_does_not_outlast_the_resume(step, tmp_path, caplog):
+    def script(run, rate):
+        for epoch in range(3):
+            rate.update(value=1 / (1 + epoch), epochs=rate.get("epochs", 0) + 1)
+            for _ in run.train("ab"):
+                run.log(rate)
+
+    resumed, unbroken = resumed_and_unbroken(tmp_path, script, step, lambda: {"rate": {}})
+    assert resumed == unbroken
+    assert "changed in rate is taken for repeated code" in caplog.text
+
+
+def test_a_script_that_never_comes_back_to_its_checkpoint_is_told(tmp_path, caplog):
+    for epochs in (3, 2):
+        with Run(tmp_path, plugins=["checkpoint"]) as run:
+            [run.log({"x": 1}) for _ in run.epochs(epochs) for _ in run.train("a")]
+    assert "before it came back to its checkpoint, at step 3" in caplog.text
+    assert len(rows(tmp_path)) == 6
+
+
+def test_steps_that_break_leaves_unsaved_are_told_of(tmp_path, caplog):
+    with Run(tmp_path, plugins={"checkpoint": {"every_steps": 2}}) as run:
+        for _ in run.train(range(9)):
+            if run.step == 5:
+                break
+    assert "the last 1 step(s) are in no checkpoint" in caplog.text
+
+
+def test_what_an_earlier_epoch_unfroze_stays_unfrozen(tmp_path):
+    def script(run, model):
+        for epoch in run.epochs(3):
+            if epoch == 1:
+                model.requires_grad_(True)
+            for _ in run.train("ab"):
+                run.log({"learning": model.weight.requires_grad})
+
+    resumed, unbroken = resumed_and_unbroken(
+        tmp_path, script, 5, lambda: {"model": torch.nn.Linear(1, 1).requires_grad_(False)}
+    )
+    assert resumed[0] == unbroken[0]
+
+
+def test_running_a_notebooks_cell_again_with_the_same_objects(tmp_path):
+    job = Job(workers=2, persistent=True, plugins=["checkpoint"])
+    parts = Parts(job)
+    with pytest.raises(CrashError):
+        train(tmp_path, job, crash_at("batch", 10), parts)
+    assert train(tmp_path, job, parts=parts) == plain(job)
+
+
+def test_code_that_trips_over_an_empty_resumed_pass_is_told_why(tmp_path):
+    def script():
+        with Run(tmp_path, plugins=["checkpoint"], max_steps=2) as run:
+            return [1 / len(list(run.train("ab"))) for _ in run.epochs(1)]
+
+    script()
+    with pytest.raises(ZeroDivisionError, match="has just resumed"):
+        script()
+
+
+def test_a_learning_rate_that_is_a_tensor_is_restored_in_place(tmp_path):
+    for value in (0.5, 0.25):
+        optimizer = torch.optim.SGD([torch.ones(1)], lr=(rate := torch.tensor(value)))
+        with Run(tmp_path, state={"optimizer": optimizer}, plugins=["checkpoint"]) as run:
+            list(run.train("a"))
+    assert optimizer.param_groups[0]["lr"] is rate
+    assert rate == 0.5

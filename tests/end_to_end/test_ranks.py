@@ -88,6 +88,17 @@ def test_a_killed_run_resumes_exactly_on_every_rank(size, job, tmp_path):
     assert timeless_csv(tmp_path / "a") == timeless_csv(tmp_path / "b")
 
 
+def test_a_ranks_own_weights_are_saved_and_it_may_exit_early(tmp_path):
+    results(run_ranks(2, ranks.own_tables, tmp_path, 2))
+    children = run_ranks(2, ranks.own_tables, tmp_path, None)
+    assert [(c.code, c.output) for c in children] == [(0, "[4.0, 0.0]\n"), (0, "[0.0, 4.0]\n")]
+
+
+def test_one_ctrl_c_to_all_ranks_is_not_taken_for_a_second(tmp_path):
+    run_ranks(2, ranks.ctrl_c_heard_first_from_another_rank, tmp_path)
+    assert committed(tmp_path) == ["step-00000003"]
+
+
 def test_default_ddp_on_three_ranks_says_once_that_it_is_inexact(tmp_path):
     results(run_ranks(3, parallel_training, tmp_path, Parallel(epochs=1)))
     output = "".join(c.output for c in run_ranks(3, parallel_training, tmp_path, Parallel()))

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import traincore
-from support.processes import Child
+from support.processes import Child, wait_until
 from support.recording import Sink
 from support.training import Augmented
 
@@ -59,6 +59,7 @@ class Parallel:
     """A rank, a step, and the signal that it then sends itself."""
     checkpoint: dict = field(default_factory=lambda: {"every_steps": 2})
     options: dict = field(default_factory=dict)
+    environment: dict = field(default_factory=dict)
 
 
 def whole(tree):
@@ -71,6 +72,7 @@ def whole(tree):
 
 def parallel_training(rank, folder, job):
     """With no folder, the plain loop."""
+    os.environ.update(job.environment)
     torch.manual_seed(0)
     bare = nn.Sequential(nn.Linear(3, 7), nn.BatchNorm1d(7), nn.Dropout(0.2), nn.Linear(7, 1))
     if job.sharded:
@@ -176,6 +178,28 @@ def losing_a_shard(rank, folder, kill):
     if rank == 1:
         os.fsync = break_second_save
     parallel_training(rank, folder, Parallel(sharded=True))
+
+
+def own_tables(rank, folder, max_steps):
+    """Each rank changes one row of a table that nothing keeps in step."""
+    table = nn.Embedding.from_pretrained(torch.zeros(5000, 2), freeze=False)
+    with traincore.Run(
+        folder, state={"table": table}, plugins=["checkpoint"], max_steps=max_steps
+    ) as run:
+        for _ in run.train(range(4)):
+            table.weight.data[7 + rank] += 1
+        print(table.weight.data[7:9, 0].tolist(), flush=True)
+        if rank:
+            sys.exit(0)
+
+
+def ctrl_c_heard_first_from_another_rank(rank, folder):
+    with traincore.Run(folder, plugins=["checkpoint"]) as run:
+        for _ in run.train(range(9)):
+            if run.step == 2:
+                if rank:
+                    wait_until(lambda: run._attempt._signals.received)
+                signal.raise_signal(signal.SIGINT)
 
 
 if __name__ == "__main__":  # under torchrun

@@ -90,10 +90,13 @@ class Attempt:
         signals, ending = self._signals, Ending(error, self._signals)
         outcome = partial(self._outcome, ending)
         with self._held, signals.shielded():
-            if error is None:
+            is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+            if is_clean:
                 ending.attempt(self.loop.finish)
+            elif self.origin is not None and not self.position.steps_begun:
+                ending.explain_empty_pass()
             self.loop.release()
-            is_together = error is None or self.loop.boundaries.is_leaving_together
+            is_together = is_clean or self.loop.boundaries.is_leaving_together
             if not is_together:
                 self._leave_team(ending)  # first, for the others may wait in a collective
             if not signals.hurried and (is_together or self._ledger):

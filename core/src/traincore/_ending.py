@@ -35,6 +35,14 @@ class Ending:
         elif self.error is not None and not isinstance(self.error, RankError):
             self.error.add_note(f"traincore: {cause}")
 
+    def explain_empty_pass(self) -> None:
+        """The script failed after a resume and before any step."""
+        if isinstance(self.error, NameError | ZeroDivisionError):
+            self.error.add_note(
+                "traincore: this run has just resumed, and a pass whose batches are all done "
+                "yields none. After a pass, read run.metrics, or totals in a dict in state."
+            )
+
     def outcome(self, position: Position, stop: str | None, newest: Checkpoint | None) -> Outcome:
         status, reason, trace = "completed", None, None
         if self.error is not None:

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from traincore._attempt import Attempt
 from traincore._checkpoints import Checkpoint
+from traincore._data.bars import inside_any_bar
 from traincore._data.groups import length_of
 from traincore._errors import ConfigError
 from traincore._events import Outcome
@@ -136,7 +137,8 @@ class Run:
         `len(loader)`; it does not cut the pass short.
         """
         accumulate = _count("accumulate", accumulate, 1)
-        return self._loop().train(loader, accumulate, _length(loader, length))
+        loop, length = self._loop(), _length(loader, length)
+        return inside_any_bar(loader, lambda bare: loop.train(bare, accumulate, length))
 
     def evaluate(
         self,
@@ -156,7 +158,8 @@ class Run:
                 f"An evaluation cannot be named {name!r}. Choose a name with no slash, other than "
                 "train, epoch and run, such as 'test' or 'train_set'."
             )
-        return self._loop().evaluate(loader, name, _length(loader, length), local)
+        loop, length = self._loop(), _length(loader, length)
+        return inside_any_bar(loader, lambda bare: loop.evaluate(bare, name, length, local))
 
     def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
         """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now."""

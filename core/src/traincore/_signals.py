@@ -28,7 +28,7 @@ class Signals:
         self._previous: dict[int, Any] = {}
         self._from_user_handler: BaseException | None = None
         self._shields = 0
-        self._overdue = False
+        self._overdue = self._was_signalled = False
         self._done = threading.Event()
         self._nudger: threading.Thread | None = None
 
@@ -100,7 +100,9 @@ class Signals:
             if not self._shields and self.raised is None:
                 raise self.exception()
             return
-        if number == signal.SIGINT and self.received is not None:
+        # `received` would also count a signal that only another rank has told of.
+        is_second, self._was_signalled = self._was_signalled, True
+        if number == signal.SIGINT and is_second:
             self.hurried = True
             self._done.set()
             self.raised = KeyboardInterrupt()

@@ -51,7 +51,7 @@ def take_snapshot(loop: Loop, team: Team, *, ends_epoch: bool) -> Snapshot:
     internal = {**snapshot.internal, "loop": loop.state_dict(ends_epoch=ends_epoch)}
     others = []
     if team.size > 1:
-        parts = own_parts(team, loop.keeper.state, snapshot.state)
+        parts = own_parts(team, loop.keeper.state, snapshot.state, team.synced_parameters)
         share = copy_tree(internal) | {"parts": parts} if team.rank else {}
         others = team.gather("a checkpoint", share)[1:]
     return replace(

@@ -10,13 +10,15 @@ from torch.utils.data import DataLoader, IterableDataset
 from traincore._data import inspection
 from traincore._data.memory import LoaderMemory, Slot
 from traincore._data.sources import Replayed, Skipped, Source, Trusted
-from traincore._data.tracked import is_trackable, tracked_workers
+from traincore._data.tracked import end_workers, is_trackable, tracked_workers
 from traincore._messages import OnceEach
-from traincore._ranks.exactness import obstacle_in_ddp
+from traincore._ranks.ddp import obstacle_in_ddp
 from traincore._signals import Signals
 from traincore._state import generators
 from traincore._state.entries import has_state_dict
 from traincore._state.keeper import Keeper
+
+_SPLITS_KEPT = 32
 
 
 class Feeder:
@@ -29,6 +31,8 @@ class Feeder:
         self._resumed = saved is not None
         self._warnings = OnceEach()
         self._memory = LoaderMemory(saved, self.doubt)
+        self._saved_splits: Mapping[str, list[int]] = saved["splits"] if saved else {}
+        self._splits = dict(self._saved_splits)
         self._has_looked = self._has_said_all = False
         self._ranks = 1
         self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
@@ -53,6 +57,9 @@ class Feeder:
         if reason := obstacle_in_ddp(self._ranks):
             self.doubt(reason)
         loaders = [x for x in inspection.live_instances(DataLoader) if hasattr(x, "_iterator")]
+        for loader in loaders:
+            end_workers(loader)  # from an earlier attempt in this process, as in a notebook
+        loaders = [loader for loader in loaders if not has_state_dict(loader)]
         self._memory.note_what_exists(loaders)
         self._bystanders = [(weakref.ref(each), self._unkept_generators(each)) for each in loaders]
 
@@ -77,7 +84,7 @@ class Feeder:
             source.release()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._memory.state_dict()
+        return self._memory.state_dict() | {"splits": self._splits}
 
     def state_of(self, source: Source) -> dict[str, Any]:
         slots = (index for index, slot in enumerate(self._memory.slots) if slot is source.slot)
@@ -116,9 +123,22 @@ class Feeder:
             self._inspected.add(phase)
             if reason := self._obstacle_in(loader):
                 self.doubt(reason)
+        self._check_split(loader, phase)
         source = kind(loader, slot, self._keeper.generators, self._signals, self.doubt)
         self._sources.add(source)
         return source
+
+    def _check_split(self, loader: Any, phase: str) -> None:
+        if (split := inspection.split_of(loader)) is None:
+            return
+        was_made_before_loops = any(ref() is loader for ref, _ in self._bystanders)
+        if was_made_before_loops and split not in self._saved_splits.get(phase, [split]):
+            self.doubt(
+                "the data is split differently than before, which may mix training and held-out "
+                "samples. Seed the generator before random_split"
+            )
+        if split not in (known := self._splits.get(phase, [])):
+            self._splits[phase] = [*known[-_SPLITS_KEPT:], split]
 
     def _obstacle_in(self, loader: Any) -> str | None:
         has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0

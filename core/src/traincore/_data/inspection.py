@@ -3,7 +3,7 @@
 import gc
 import sys
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from traincore._state.generators import GENERATOR_TYPES
 
@@ -82,6 +82,18 @@ def _members(thing: Any) -> list[tuple[str, Any]]:
             attributes = list(object.__getattribute__(thing, "__dict__").items())
             return [(f".{name}", value) for name, value in attributes if name != "_iterator"]
     return []
+
+
+def checksum_of_indices(indices: Iterable[Any]) -> int:
+    whole = (i for i in indices if hasattr(i, "__index__") and getattr(i, "ndim", 0) == 0)
+    return zlib.crc32(repr(list(map(int, whole))).encode())
+
+
+def split_of(loader: object) -> int | None:
+    """A checksum of which samples a loader's `Subset` holds."""
+    if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, Subset):
+        return None
+    return checksum_of_indices(islice(loader.dataset.indices, 256))
 
 
 def fingerprint(batch: Any, checksum: int = 0, depth: int = 0) -> int:

@@ -153,6 +153,8 @@ class LoaderMemory:
             slot.passes, slot.workers = 0, None
         elif slot.own_state is not None and has_state_dict(loader):
             loader.load_state_dict(copy_tree(slot.own_state))
+            with generators.undisturbed():
+                loader.state_dict()  # torchdata's puts off loading until now, and draws a seed
         return slot
 
     def _new_slot(self, loader: Any, phase: str) -> Slot:

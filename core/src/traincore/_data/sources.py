@@ -137,6 +137,10 @@ class Trusted(Source):
 
     def _reopen(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Any]:
         assert self.slot is not None
+        if getattr(self._loader, "num_workers", 0):
+            self._doubt(
+                "the loader keeps its own position, but perhaps not its workers' generators"
+            )
         self._loader.load_state_dict(copy_tree(self.slot.own_state))
         return self._open()
 

@@ -6,7 +6,6 @@ This is the one module that relies on the insides of `DataLoader`.
 """
 
 import copy
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from typing import Any, Self
 import torch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, get_worker_info
 
+from traincore._data.inspection import checksum_of_indices
 from traincore._state import generators
 
 WorkerStates = Mapping[int, Any]
@@ -36,6 +36,12 @@ def tracked_workers(loader: object) -> "Tracked | None":
     """The iterator of a loader's persistent workers, if they were started here."""
     iterator = getattr(loader, "_iterator", None)
     return iterator if isinstance(iterator, Tracked) else None
+
+
+def end_workers(loader: Any) -> None:
+    if (tracked := tracked_workers(loader)) is not None:
+        tracked.abandon()
+        loader._iterator = None
 
 
 def without_persistence(loader: Any) -> Any:
@@ -105,10 +111,7 @@ class Tracked:
     def order(self) -> int:
         """A checksum of the latest indices, which tells whether a resume found the same order."""
         latest = self._indices.latest
-        items = latest if isinstance(latest, list | tuple) else [latest]
-        return zlib.crc32(
-            repr([int(i) for i in items if hasattr(i, "__index__") and _is_one(i)]).encode()
-        )
+        return checksum_of_indices(latest if isinstance(latest, list | tuple) else [latest])
 
     def has_dead_workers(self) -> bool:
         return bool(self._count) and not all(each.is_alive() for each in self._iterator._workers)
@@ -147,10 +150,6 @@ class Tracked:
         self._indices.skip(count)
         for _ in range(count % self._count):  # so that each batch reaches its original worker
             next(self._iterator._worker_queue_idx_cycle)
-
-
-def _is_one(index: Any) -> bool:
-    return getattr(index, "ndim", 0) == 0
 
 
 class _Indices:

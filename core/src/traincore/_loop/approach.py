@@ -7,6 +7,7 @@ from traincore._checkpoints import Snapshot
 from traincore._history.draft import Draft
 from traincore._loop.recorder import Recorder
 from traincore._loop.requests import Requests
+from traincore._messages import warn
 from traincore._state.keeper import Keeper
 
 
@@ -24,11 +25,21 @@ class Approach:
         self._undo: list[Callable[[], None]] = []
         self._held: list[Draft] = []
         self._write, recorder.write = recorder.write, self._held.append
+        self._has_met_a_loop = False
+        self._at_entry: dict[str, int] | None = None
         recorder.load_latest(snapshot.metrics)
+        if snapshot.epoch and self.saved["trail"]["is_own_loop"]:
+            # The top of the script's first epoch comes before any loop that the run can see.
+            self._undo.append(keeper.remember())
+            self._at_entry = keeper.checksums()
 
     def repeat_from_here(self) -> None:
         """A training loop starts short of the position, so the user's own changes are made."""
         self._held.clear()
+        self._has_met_a_loop = True
+        if self._at_entry is not None:
+            self._warn_of_changes(self._at_entry)
+            self._at_entry = None
         if not self._undo:
             self._undo.append(self._keeper.remember())
 
@@ -61,6 +72,24 @@ class Approach:
         self._requests.checkpoint = self._requests.no_save = False
 
     def give_up(self) -> None:
-        """The script ended short of the position, so what it logged last was new after all."""
-        for draft in self._held:
-            self._write(draft)
+        """The script ended short of the position."""
+        if not self._has_met_a_loop:  # it only evaluates, so what it logged was new after all
+            for draft in self._held:
+                self._write(draft)
+            return
+        for undo in self._undo:
+            undo()
+        warn(
+            f"the script ended before it came back to its checkpoint, at step {self.snapshot.step} "
+            f"of epoch {self.snapshot.epoch}, so nothing was trained or logged. Ask for more "
+            "epochs, or use run.epochs, or skip code that ends the loop while run.repeating."
+        )
+
+    def _warn_of_changes(self, at_entry: dict[str, int]) -> None:
+        now = self._keeper.checksums()
+        if changed := [name for name in at_entry if at_entry[name] != now[name]]:
+            warn(
+                f"what the script has changed in {', '.join(changed)} is taken for repeated code, "
+                "and will be undone. To change state for good on a resume, use run.epochs and "
+                "change it before that loop."
+            )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from traincore._loop.position import Position
 from traincore._loop.requests import Requests
+from traincore._messages import warn
 from traincore._plugins.hooks import Hooks
 from traincore._ranks.ranks import Ranks
 from traincore._ranks.team import Team
@@ -38,6 +39,7 @@ class Boundaries:
         """From this step on, a boundary has work even if nothing was requested."""
         self.is_leaving_together = False
         """A signal is ending every rank at the same boundary."""
+        self._steps_dealt_with = 0  # saved, or deliberately not
         self._is_stop_agreed = self._is_signal_agreed = False
 
     @property
@@ -65,6 +67,14 @@ class Boundaries:
         self._agree()
         self._stop_if_agreed()
 
+    def warn_of_unsaved_steps(self) -> None:
+        unsaved = self.position.steps_begun - self._steps_dealt_with
+        if unsaved and self.saver.has_store and not self.requests.no_save:
+            warn(
+                f"the last {unsaved} step(s) are in no checkpoint, because `break` is no boundary. "
+                "To end the loops and save, use max_steps or run.request_stop()."
+            )
+
     def _is_time_to_decide(self) -> bool:
         """The same on every rank. Ranks that have just met anyway decide at once."""
         team, requests = self.team, self.requests
@@ -74,6 +84,7 @@ class Boundaries:
         return was_asked or team.has_met or requests.on_all_ranks or self.stopping
 
     def _save(self, ends_epoch: bool) -> None:
+        self._steps_dealt_with = self.position.steps_begun
         if not self.requests.no_save:
             self.hooks.on_checkpoint_start(run=self.run)
             self._agree()

@@ -127,6 +127,7 @@ class Loop:
         self.nesting.make_room_for(Level.EPOCH)
         if self.route.approach is not None:
             self.route.approach.give_up()
+        self.boundaries.warn_of_unsaved_steps()
 
     def release(self) -> None:
         """Let go of any open pass, so that its loader's workers end."""

@@ -18,6 +18,8 @@ class Trail:
     """How many calls of `epochs` have begun."""
     left_loops: dict[int, int] = field(default_factory=dict)
     """Those that were left with `break`, each with the epoch that came next."""
+    is_own_loop: bool = False
+    """Whether the script's first training pass was outside `epochs`."""
     passes: int = 0
     """How many training passes have begun in this epoch."""
     epoch_step: int = 0
@@ -56,6 +58,7 @@ class Route:
 
     def is_new_epoch(self) -> bool:
         """Whether a pass outside `epochs`, which counts as one, is still to be run."""
+        self.trail.is_own_loop |= not self.trail.loops
         is_new = self.skip_epochs(self.trail.next_epoch + 1, loop=None)
         if not is_new:
             self._skip_pass()

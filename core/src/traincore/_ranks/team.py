@@ -1,10 +1,12 @@
 """What the loop asks of the ranks, and the answers when there is only one."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar
 
 from traincore._events import Event
 from traincore._history.draft import Draft
+from traincore._ranks import ddp
 
 T = TypeVar("T")
 
@@ -22,6 +24,10 @@ class Team:
         """Hands over a record. The ranks' records of one step become one."""
         self.announce: Callable[[Event], None] = _ignore
         """Hands over an event, in its place among the records. Only rank 0's count."""
+
+    @cached_property
+    def synced_parameters(self) -> set[int]:
+        return ddp.synced_parameters()
 
     def connect(self, write: Callable[[Draft], None], announce: Callable[[Event], None]) -> None:
         """On rank 0: say where records and events go."""

@@ -37,7 +37,15 @@ def check_entries(state: object) -> dict[str, Any]:
 
 def capture(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Each entry's contents. The tensors are the live ones."""
-    return {name: _contents(thing) for name, thing in entries.items()}
+    contents = {}
+    for name, thing in entries.items():
+        try:
+            contents[name] = _contents(thing)
+        except Exception as error:
+            raise StateError(
+                f"{name!r} cannot be saved: its state_dict raises {describe(error)}"
+            ) from error
+    return contents
 
 
 def devices_of(entries: Mapping[str, Any], contents: Mapping[str, Any]) -> dict[str, list[str]]:
@@ -101,11 +109,23 @@ def _load(thing: Any, saved: Any, devices: list[str] | None, in_place: InPlace) 
     if isinstance(thing, nn.Module):
         extras = {k: copy_tree(v) for k, v in saved.items() if k.endswith("_extra_state")}
         modules.load_bare_state(thing, saved | extras)
+        thing.zero_grad()  # a notebook's model may hold those of a step that was cut short
+    elif isinstance(thing, torch.optim.Optimizer):
+        _load_optimizer(thing, copy_tree(saved))
     elif has_state_dict(thing):
         thing.load_state_dict(copy_tree(saved, devices))
-        if isinstance(thing, torch.optim.Optimizer):
-            vars(thing)["_opt_called"] = True  # or a scheduler warns that it has never stepped
     elif isinstance(thing, dict):
         in_place.restore_dict(thing, saved, copy_tree(saved, devices))
     else:
         generators.set_state(thing, saved)
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
+    before = [dict(group) for group in optimizer.param_groups]
+    optimizer.load_state_dict(saved)
+    for old, group in zip(before, optimizer.param_groups, strict=True):
+        for key, value in group.items():  # such as a learning rate on the GPU, which stays there
+            if isinstance(value, torch.Tensor) and isinstance(old.get(key), torch.Tensor):
+                group[key] = old[key].copy_(value)
+    optimizer.zero_grad()
+    vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it has never stepped

@@ -8,6 +8,7 @@ from torch import nn
 from traincore._errors import StateError
 from traincore._plugins.plugin import Plugin
 from traincore._state import entries, generators, modules
+from traincore._state.checksums import checksum
 from traincore._state.generators import GENERATOR_TYPES
 from traincore._state.trees import copy_tree
 
@@ -16,6 +17,7 @@ class Keeper:
     def __init__(self, state: object, plugins: Iterable[Plugin]) -> None:
         self.state = entries.check_entries(state)
         self._plugins = {p.name: p.instance for p in plugins if entries.has_state_dict(p.instance)}
+        self._learning_at_first = {k: modules.learning(m) for k, m in self._modules()}
         self._added: list[str] = []
         self._unclaimed: dict[str, Any] = {}  # saved from `add`, and waiting for it again
         self._devices: Mapping[str, list[str]] = {}
@@ -43,6 +45,13 @@ class Keeper:
             "plugin_devices": entries.devices_of(self._plugins, plugins),
             "generators": self.capture_generators(),
             "eval_mode": {name: modules.modules_in_eval_mode(m) for name, m in self._modules()},
+            # Only what changed as the script ran: the rest is the script's to choose anew.
+            "requires_grad": {
+                name: dict(
+                    sorted(modules.learning(m).items() - self._learning_at_first[name].items())
+                )
+                for name, m in self._modules()
+            },
         }
 
     def restore(self, state: Mapping[str, Any], rest: Mapping[str, Any], source: object) -> None:
@@ -65,6 +74,8 @@ class Keeper:
             del self._unclaimed[name]
         self.state[name] = thing
         self._added.append(name)
+        if isinstance(thing, nn.Module):
+            self._learning_at_first[name] = modules.learning(thing)
         return True
 
     def remember(self, names: Iterable[str] | None = None) -> Callable[[], None]:
@@ -76,13 +87,17 @@ class Keeper:
         state, rest = copy_tree(({name: state[name] for name in chosen}, rest))
         return lambda: self._load(chosen, state, rest)
 
+    def checksums(self) -> dict[str, int]:
+        return {name: checksum(value) for name, value in entries.capture(self.state).items()}
+
     def arrive(self, rest: Mapping[str, Any]) -> None:
-        """Set what repeated code was bound to disturb: the generators and the modules' modes."""
+        """Set what repeated code was bound to disturb: the generators and the modules' flags."""
         _refuse_unused(list(self._unclaimed), self._source)
         self._source = None
         self.restore_generators(rest["generators"])
         for name, module in self._modules():
             modules.set_modes(module, rest["eval_mode"].get(name, []))
+            modules.set_learning(module, rest["requires_grad"].get(name, {}))
 
     def _load(
         self, chosen: Mapping[str, Any], state: Mapping[str, Any], rest: Mapping[str, Any]

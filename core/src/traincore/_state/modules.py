@@ -56,6 +56,16 @@ def set_modes(module: nn.Module, in_eval_mode: list[str]) -> None:
         each.training = name not in names
 
 
+def learning(module: nn.Module) -> dict[str, bool]:
+    return {name: parameter.requires_grad for name, parameter in bare_parameters(module).items()}
+
+
+def set_learning(module: nn.Module, flags: Mapping[str, bool]) -> None:
+    for name, parameter in bare_parameters(module).items():
+        if name in flags:
+            parameter.requires_grad_(flags[name])
+
+
 def _bare_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
     named = {f"{name}." if name else "": each for name, each in module.named_modules()}
     return list(zip(_bare_names(module, named), named.values(), strict=True))

@@ -1,8 +1,18 @@
-"""What keeps a resume on several ranks from being exact."""
+"""What the run needs to know of `DistributedDataParallel`, which need not be in its state."""
 
 from torch.nn.parallel import DistributedDataParallel
 
 from traincore._data.inspection import live_instances
+
+
+def synced_parameters() -> set[int]:
+    """The ids of the parameters that it keeps the same on all ranks."""
+    return {
+        id(parameter)
+        for wrapper in live_instances(DistributedDataParallel)
+        for name, parameter in wrapper.module.named_parameters()
+        if name not in wrapper.parameters_to_ignore
+    }
 
 
 def obstacle_in_ddp(size: int) -> str | None:

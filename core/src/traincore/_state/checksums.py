@@ -1,0 +1,31 @@
+"""Telling whether two pieces of state are the same, without holding both."""
+
+import io
+import pickle
+import zlib
+
+import torch
+
+
+def checksum(value: object) -> int:
+    output = io.BytesIO()
+    _Summer(output).dump(value)
+    return zlib.crc32(output.getbuffer())
+
+
+class _Summer(pickle.Pickler):
+    """Uses pickle only to walk the structure. The bytes go nowhere but into the checksum."""
+
+    def __init__(self, output: io.BytesIO) -> None:
+        super().__init__(output)
+        self.fast = True  # or equal values would differ by which of their parts are one object
+
+    def persistent_id(self, thing: object) -> object:
+        if not isinstance(thing, torch.Tensor):
+            return None
+        local = thing.to_local() if hasattr(thing, "to_local") else thing
+        if isinstance(local, torch.nn.UninitializedParameter) or not local.numel():
+            return 0
+        flat = local.detach().to_dense().reshape(-1)
+        dense = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
+        return zlib.crc32(dense.view(torch.uint8).numpy().data)

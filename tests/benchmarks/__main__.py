@@ -1,0 +1,16 @@
+import os
+import platform
+import sys
+
+import torch
+
+from benchmarks import cuda, ranks, saving, scale, steps
+
+GROUPS = {"steps": steps, "saving": saving, "scale": scale, "ranks": ranks, "cuda": cuda}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(GROUPS):
+        sys.exit(f"There is no group {unknown.pop()!r}. Choose among: {', '.join(GROUPS)}.")
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {torch.__version__}")
+    for name in sys.argv[1:] or GROUPS:
+        GROUPS[name].main()

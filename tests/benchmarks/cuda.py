@@ -1,0 +1,61 @@
+"""Logging from a GPU, and training's wait for a checkpoint of its memory."""
+
+import torch
+
+import traincore
+from benchmarks.harness import compare, report, scratch, seconds
+from benchmarks.saving import model_of, run_of
+
+STEPS = 2000
+
+
+def logging():
+    matrix = torch.randn(2048, 2048, device="cuda")
+
+    def loop(batches, use):
+        for _ in batches:
+            use((matrix @ matrix).mean())
+        torch.cuda.synchronize()
+
+    def ours(folder):
+        with traincore.Run(folder, plugins=["csv"]) as run:
+            loop(run.train(range(STEPS)), lambda loss: run.log({"loss": loss}))
+
+    def per_step(work):
+        return lambda folder: seconds(work, folder) / STEPS * 1e6
+
+    rivals = {
+        "no logging": per_step(lambda _: loop(range(STEPS), id)),
+        "traincore": per_step(ours),
+        "`.item()`": per_step(lambda _: loop(range(STEPS), torch.Tensor.item)),
+    }
+    compare("a step on the GPU", "µs", rivals)
+
+
+def saving():
+    model = model_of(64, 1 << 22).cuda()
+    pinned = [torch.empty(tensor.shape, pin_memory=True) for tensor in model]
+
+    def copy():
+        for target, tensor in zip(pinned, model, strict=True):
+            target.copy_(tensor.detach(), non_blocking=True)
+        torch.cuda.synchronize()
+
+    figures = {"one copy to pinned memory": [], "traincore": []}
+    with scratch() as folder, run_of(folder, model) as run:
+        steps = run.train(range(7))
+        next(steps)
+        for _ in range(6):
+            run.request_checkpoint()
+            figures["traincore"].append(1e3 * seconds(next, steps))
+            run.checkpoints()
+            figures["one copy to pinned memory"].append(1e3 * seconds(copy))
+    report("1 GiB on the GPU: training's wait", "ms", {k: v[1:] for k, v in figures.items()})
+
+
+def main():
+    if not torch.cuda.is_available():
+        print("\nThere is no CUDA device, so its benchmarks were not run.")
+        return
+    logging()
+    saving()

@@ -1,0 +1,155 @@
+"""Saving and restoring 1 GiB, and 10,000 small tensors."""
+
+import os
+import time
+import warnings
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+
+import traincore
+from benchmarks.harness import compare, report, scratch, seconds
+from benchmarks.steps import training_step
+
+ROUNDS = 5
+
+
+def model_of(count, size):
+    return torch.nn.ParameterList(torch.randn(size) for _ in range(count))
+
+
+def run_of(folder, model, **options):
+    plugins = {"checkpoint": {"keep_last": 99, "every_epochs": None, **options}}
+    return traincore.Run(folder, state={"model": model}, plugins=plugins)
+
+
+def synced(save):
+    def save_and_sync(model, folder):
+        save(dict(model.state_dict()), folder / "file")
+        with (folder / "file").open("rb") as file:
+            os.fsync(file.fileno())
+
+    return save_and_sync
+
+
+def async_save(model, folder):
+    """Returns the wait, and the time until the files are synced."""
+    start = time.perf_counter()
+    with warnings.catch_warnings(action="ignore"):
+        future = dcp.async_save(model.state_dict(), checkpoint_id=folder, no_dist=True)
+        wait = time.perf_counter() - start
+        future.result()
+    return wait, time.perf_counter() - start
+
+
+def saves(title, model):
+    copies = [torch.zeros_like(tensor) for tensor in model.state_dict().values()]
+
+    def copy():
+        for target, tensor in zip(copies, model.state_dict().values(), strict=True):
+            target.copy_(tensor)
+
+    peers = {
+        "`torch.save` + fsync": synced(torch.save),
+        "safetensors + fsync": synced(safetensors.torch.save_file),
+    }
+    waits = {name: [] for name in ("one copy in memory", "traincore", "`dcp.async_save`")}
+    totals = {name: [] for name in ("traincore", *peers, "`dcp.async_save`")}
+    with scratch() as folder, run_of(folder, model) as run:
+        steps = run.train(range(ROUNDS + 2))
+        next(steps)
+        for _ in range(ROUNDS + 1):
+            run.request_checkpoint()
+            waits["traincore"].append(wait := seconds(next, steps))
+            totals["traincore"].append(wait + seconds(run.checkpoints))
+            for name, save in peers.items():
+                with scratch() as other:
+                    totals[name].append(seconds(save, model, other))
+            with scratch() as other:
+                for figures, figure in zip((waits, totals), async_save(model, other), strict=True):
+                    figures["`dcp.async_save`"].append(figure)
+            waits["one copy in memory"].append(seconds(copy))
+    for what, figures in (("training's wait", waits), ("on disk and synced", totals)):
+        report(f"{title}: {what}", "ms", {k: [1e3 * x for x in v[1:]] for k, v in figures.items()})
+
+
+def restores(title, model):
+    def ours(_):
+        def resume():
+            with run_of(folder / "run", model):
+                pass
+
+        return 1e3 * seconds(resume)
+
+    def peer(load):
+        return lambda _: 1e3 * seconds(lambda: model.load_state_dict(load()))
+
+    with scratch() as folder:
+        with run_of(folder / "run", model) as run:
+            list(run.train([0]))
+        torch.save(model.state_dict(), folder / "file.pt")
+        safetensors.torch.save_file(model.state_dict(), folder / "file.safetensors")
+        rivals = {
+            "traincore, verified": ours,
+            "`torch.load`": peer(lambda: torch.load(folder / "file.pt")),
+            "`torch.load(mmap=True)`": peer(lambda: torch.load(folder / "file.pt", mmap=True)),
+            "safetensors": peer(lambda: safetensors.torch.load_file(folder / "file.safetensors")),
+        }
+        compare(f"{title}: restored, from the page cache", "ms", rivals)
+
+
+def steps_beside_a_save(model):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    _, step = training_step(5)
+    figures, saving = {"with no save": [], "during a save": []}, []
+    with scratch() as folder, run_of(folder, model) as run:
+        run.on("checkpoint_start")(lambda: saving.append(True))
+        run.on("checkpoint_saved")(saving.clear)
+        for _ in run.train(range(1000)):
+            figures["during a save" if saving else "with no save"].append(1e3 * seconds(step))
+            if run.step % 200 == 0:
+                run.request_checkpoint()
+    torch.set_num_threads(threads)
+    report("a 5 ms step beside a 1 GiB save", "ms", figures)
+
+
+def peak_memory(model):
+    def added(work):
+        def measure(folder):
+            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+            before = resident("VmRSS")
+            work(folder)
+            return resident("VmHWM") - before
+
+        return measure
+
+    def ours(background):
+        def save(folder):
+            with run_of(folder, model, background=background, every_steps=1) as run:
+                list(run.train(range(2)))
+
+        return added(save)
+
+    rivals = {
+        "traincore": ours(True),
+        "traincore, `background=False`": ours(False),
+        "`dcp.async_save`": added(lambda folder: async_save(model, folder)),
+    }
+    compare("1 GiB: peak memory added by saving", "MiB", rivals, rounds=1)
+
+
+def resident(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
+
+
+def main():
+    large = model_of(64, 1 << 22)
+    for title, model in (("1 GiB", large), ("10,000 tensors of 1 KiB", model_of(10_000, 256))):
+        saves(title, model)
+        restores(title, model)
+    steps_beside_a_save(large)
+    peak_memory(large)

@@ -1,0 +1,143 @@
+"""What a step costs, with opening, the background threads and the final flush all counted."""
+
+import logging
+import time
+import warnings
+
+import torch
+
+import traincore
+from benchmarks.harness import compare, quiet, report, scratch, seconds
+
+
+def five(step):
+    x = 1 / (step + 3)
+    return {"loss": x, "accuracy": 1 - x, "lr": x * 0.1, "norm": x + 2, "speed": x * 7}
+
+
+def per_step(work, count):
+    return lambda folder: seconds(work, folder, count) / count * 1e6
+
+
+def ours(folder, count):
+    with traincore.Run(folder, plugins=["csv", "tensorboard"], strict=True) as run:
+        for step in run.train(range(count)):
+            run.log(five(step))
+
+
+def peer_loggers(folder, module):
+    # Flushing the CSV less often than its default of 100 steps is as quick as it gets.
+    return [
+        module.CSVLogger(folder, flush_logs_every_n_steps=1000),
+        module.TensorBoardLogger(folder, max_queue=1000),
+    ]
+
+
+def fabric(folder, count):
+    import lightning.fabric
+
+    fabric = lightning.Fabric(
+        accelerator="cpu", loggers=peer_loggers(folder, lightning.fabric.loggers)
+    )
+    for step in range(count):
+        fabric.log_dict(five(step), step)
+    for logger in fabric.loggers:
+        logger.finalize("success")
+
+
+def trainer(folder, count):
+    import lightning.pytorch
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log_dict(five(batch), batch_size=1)
+
+        def configure_optimizers(self):
+            return None
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    extras_off = {
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    loggers = peer_loggers(folder, lightning.pytorch.loggers)
+    with warnings.catch_warnings(action="ignore"), quiet():
+        lightning.Trainer(
+            accelerator="cpu", max_epochs=1, logger=loggers, log_every_n_steps=1, **extras_off
+        ).fit(Module(), range(count))
+
+
+def summary_writer(folder, count):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(folder, max_queue=1000) as writer:
+        for step in range(count):
+            for name, value in five(step).items():
+                writer.add_scalar(name, value, step)
+
+
+def ours_empty(folder, count):
+    with traincore.Run(folder, plugins=[]) as run:
+        for _ in run.train(range(count)):
+            pass
+
+
+def ignite_empty(folder, count):
+    from ignite.engine import Engine
+
+    Engine(lambda engine, batch: None).run(range(count))
+
+
+def training_step(milliseconds):
+    """A real step on one thread, widened until it takes about that long."""
+    for width in range(256, 8192, 16):
+        layers = [torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, 1)]
+        model, x = torch.nn.Sequential(*layers), torch.randn(256, width)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+
+        def step(model=model, optimizer=optimizer, x=x):
+            (loss := model(x).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        if min(seconds(step) for _ in range(5)) * 1e3 >= milliseconds:
+            break
+    return model, step
+
+
+def overhead(blocks=20, size=200):
+    """Blocks of plain and logged steps take turns, because the machine drifts by more than 2%."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    model, step = training_step(5)
+    figures = {"the plain loop": [], "traincore": []}
+    plugins = {"console": {}, "csv": {}, "tensorboard": {}, "checkpoint": {"every_epochs": None}}
+    with (
+        scratch() as folder,
+        quiet(),
+        traincore.Run(folder, state={"m": model}, plugins=plugins) as run,
+    ):
+        for _ in run.epochs(blocks):
+            figures["traincore"].append(
+                seconds(lambda: [run.log({"loss": step()}) for _ in run.train(range(size))])
+            )
+            time.sleep(0.3)  # or the plain loop would pay for the last records
+            figures["the plain loop"].append(seconds(lambda: [step() is None for _ in range(size)]))
+    torch.set_num_threads(threads)
+    in_ms = {name: [each / size * 1e3 for each in values] for name, values in figures.items()}
+    report("a 5 ms step, default plugins and TensorBoard", "ms", in_ms)
+
+
+def main():
+    logging_rivals = {
+        "traincore": per_step(ours, 50_000),
+        "Lightning Fabric": per_step(fabric, 5_000),
+        "Lightning Trainer": per_step(trainer, 1_000),
+        "`SummaryWriter`, no CSV": per_step(summary_writer, 5_000),
+    }
+    compare("five scalars a step to CSV and TensorBoard", "µs", logging_rivals)
+    empty = {"traincore": per_step(ours_empty, 300_000), "Ignite": per_step(ignite_empty, 300_000)}
+    compare("an empty step", "µs", empty)
+    overhead()
