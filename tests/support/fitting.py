@@ -44,7 +44,10 @@ def loss_fn(model, batch):
 
 
 def bits(module):
-    return {name: t.cpu().numpy().tobytes() for name, t in module.state_dict().items()}
+    shards = {
+        k: t.to_local() if hasattr(t, "to_local") else t for k, t in module.state_dict().items()
+    }
+    return {name: t.cpu().numpy().tobytes() for name, t in shards.items()}
 
 
 @dataclass

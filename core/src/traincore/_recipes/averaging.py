@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from traincore._errors import ConfigError
-from traincore._recipes.models import distributed_in, layers_of
+from traincore._recipes.models import distributed_in, is_sharded, layers_of
 
 
 class MovingAverage:
@@ -19,6 +19,11 @@ class MovingAverage:
         self._source = layers_of(model)[-1]
         self._distributed = distributed_in(model)
         self._decay = decay
+        if is_sharded(model):
+            raise ConfigError(
+                "average_decay needs a model that can be copied, but this one is sharded. "
+                "Leave it out, or use DistributedDataParallel."
+            )
         for name, parameter in self._source.named_parameters():
             if parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16):
                 raise ConfigError(

@@ -46,8 +46,7 @@ def evaluate(
 
 
 def evaluate_in(run: Run, name: str, scorer: Scorer, model: nn.Module, loader: Any) -> None:
-    # One rank of several may well have no share of a small dataset.
-    if not score_all(scorer, model, run.evaluate(loader, name)) and run.world_size == 1:
+    if not score_all(scorer, model, run.evaluate(loader, name)):
         raise no_batches(f"The loader of {name!r}")
 
 

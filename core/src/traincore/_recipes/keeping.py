@@ -8,6 +8,7 @@ from torch import nn
 
 from traincore._errors import ConfigError
 from traincore._load import load
+from traincore._recipes.models import is_sharded
 from traincore._run import Run
 
 
@@ -23,6 +24,11 @@ def entry_of(run: Run, thing: object) -> str | None:
 def keep(run: Run, name: str, thing: object) -> str:
     """Have the run save and restore the thing, unless it does so already. Returns its entry."""
     if (entry := entry_of(run, thing)) is None:
+        if isinstance(thing, nn.Module) and is_sharded(thing):
+            raise ConfigError(
+                "A sharded model must be in the run's state from the start, so that each rank can "
+                'read its own shards on a resume. Pass state={"model": model} to Run.'
+            )
         names = (name if n == 1 else f"{name}_{n}" for n in count(1))
         entry = next(each for each in names if each not in run.state)
         run.add_state(entry, thing)

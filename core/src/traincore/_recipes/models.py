@@ -72,6 +72,10 @@ def distributed_in(model: nn.Module) -> nn.parallel.DistributedDataParallel | No
     return next((layer for layer in layers_of(model) if isinstance(layer, kind)), None)
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(each, "device_mesh") for each in model.state_dict().values())
+
+
 def _device_of(model: nn.Module) -> torch.device:
     tensors = chain(model.parameters(), model.buffers())
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
