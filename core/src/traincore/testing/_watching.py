@@ -22,7 +22,6 @@ PATIENCE = 2.0
 _IO_EVENTS = (
     *("open", "os.listdir", "os.mkdir", "os.remove", "os.rename", "os.scandir", "os.system"),
     *("socket.__new__", "socket.getaddrinfo", "sqlite3.connect", "subprocess.Popen"),
-    *("_thread.start_new_thread", "_thread.start_joinable_thread"),
 )
 _io_seen: ContextVar[list[str] | None] = ContextVar("io_seen", default=None)
 
@@ -32,11 +31,12 @@ def watching_io() -> Iterator[list[str]]:
     """Collect this thread's uses of files, sockets, processes and threads. Imports do not count."""
     _add_audit_hook()
     seen: list[str] = []
-    token = _io_seen.set(seen)
+    token, threads = _io_seen.set(seen), threading.enumerate()
     try:
         yield seen
     finally:
         _io_seen.reset(token)
+    seen += [f"the thread {new.name!r}" for new in threading.enumerate() if new not in threads]
 
 
 @cache  # an audit hook cannot be removed
