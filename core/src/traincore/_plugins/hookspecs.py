@@ -29,6 +29,8 @@ class ControlHooks:
     """Called on the training thread, in the order the plugins were named. An error stops the run.
 
     Each `metrics` is a mapping by full name, such as `val/loss`. It also answers to the bare name.
+    A plugin that has `state_dict` and `load_state_dict` is saved with each checkpoint, and restored
+    before `on_run_start`.
     """
 
     @hookspec
@@ -60,7 +62,7 @@ class ControlHooks:
 
     @hookspec
     def on_evaluation_start(self, run: Run) -> None:
-        """An evaluation pass begins. One that a resume repeats fires no hooks."""
+        """An evaluation pass begins. `run.repeating` tells if a resume is only repeating it."""
 
     @hookspec
     def on_evaluation_finishing(self, run: Run) -> None:
@@ -91,7 +93,10 @@ class StoreHooks:
     """Called on the training thread, or with no live run at all. An error stops the run.
 
     A run has one store, which may also have control hooks. It needs `save_checkpoint`,
-    `list_checkpoints` and `load_checkpoint`; the rest are optional.
+    `list_checkpoints` and `load_checkpoint`; the rest are optional. The core saves after the last
+    epoch, at a stop or a signal, and when any hook calls `run.request_checkpoint()`: so a store
+    that saves on a schedule asks for that from a control hook. `traincore.load` makes the store
+    with its default options, and calls only `list_checkpoints` and `load_checkpoint`.
     """
 
     @hookspec
@@ -105,7 +110,8 @@ class StoreHooks:
     def list_checkpoints(self, folder: Path) -> Sequence[Checkpoint] | None:
         """Return the committed checkpoints of the run in this folder, oldest first.
 
-        Include damaged ones, so that a run never silently starts again. Change nothing.
+        Include damaged ones, so that a run never silently starts again. The folder may not exist
+        yet. Change nothing.
         """
 
     @hookspec(firstresult=True)
@@ -156,7 +162,9 @@ class SinkHooks:
     """Called on a thread of the sink's own, on rank 0 only. An error never reaches training.
 
     A call that raises is reported once and made again after a pause, so make each safe to
-    repeat. A sink has no hooks of the other families.
+    repeat. The pause doubles from 0.25 to 30 seconds, unless the exception has a `retry_after` in
+    seconds. Nothing else is delivered meanwhile, so never raise for a value that the back end
+    will always refuse: mend it or skip it. A sink has no hooks of the other families.
     """
 
     @hookspec(firstresult=True)
@@ -165,15 +173,27 @@ class SinkHooks:
 
         Return the number of the last record that the sink already has, to be sent all later ones:
         0 for the whole history, `info.cut` for none of the past. None means `info.delivered`.
+
+        A resume goes back to its checkpoint, and the records after `info.cut` are made anew, with
+        the same numbers. Delete the old ones here. If the back end cannot delete, skip the steps
+        and values that it holds when they come again. After a kill, those may also include a batch
+        that follows `info.delivered`.
         """
 
     @hookspec
     def write_records(self, records: Sequence[Record]) -> None:
-        """Take the next records, in order. Repeated until it succeeds, so none is skipped."""
+        """Take the next records, in order. Repeated until it succeeds, so none is skipped.
+
+        A batch has from one to a few thousand records. Those that a sink missed are read from the
+        journal, which keeps no media, so a record may have no values at all.
+        """
 
     @hookspec
     def handle_event(self, event: Event) -> None:
-        """Take an event, in its place among the records. Dropped after five failures."""
+        """Take an event, in its place among the records. Dropped after five failures.
+
+        Ignore the kinds that you do not know. Those of earlier attempts are not sent again.
+        """
 
     @hookspec
     def flush_sink(self) -> None:
@@ -181,7 +201,11 @@ class SinkHooks:
 
     @hookspec
     def close_sink(self, outcome: Outcome) -> None:
-        """Finish within `info.time_left()`. Called once, also if records are still undelivered."""
+        """Finish within `info.time_left()`. Called once, also if records are still undelivered.
+
+        It is not called if `open_sink` never succeeded, and it is not repeated if it raises. A run
+        that is resumed opens a new instance of the sink, with the same `info.run_id`.
+        """
 
 
 def hooks_of(family: type) -> tuple[str, ...]:
