@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 from dataclasses import replace
@@ -15,6 +14,7 @@ import traincore
 from support import victims
 from support.mirror_driver import Watched
 from support.processes import run_child, wait_until
+from support.ranks import Parallel, parallel_training, results, run_ranks
 from support.training import (
     CrashError,
     Job,
@@ -267,23 +267,15 @@ def test_a_fetch_leaves_a_live_folder_alone(tmp_path, mirror, begun):
     assert files_in(tmp_path / "a") == before
 
 
-def test_files_in_a_subfolder_travel_and_rotate_with_their_checkpoint(
-    tmp_path, mirror, monkeypatch
-):
-    paths = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-    monkeypatch.setattr("traincore_checkpoint._manifest._PLAIN_PATH", paths, raising=False)
-    crash(tmp_path / "a", unmirrored(), 6)
-    checkpoint = tmp_path / "a/checkpoints/step-00000005"
-    manifest = verify(checkpoint)
-    (checkpoint / "shards").mkdir()
-    shutil.copy(checkpoint / "model.safetensors", checkpoint / "shards/rank-1")
-    files = {**manifest.files, "shards/rank-1": manifest.files["model.safetensors"]}
-    (checkpoint / "manifest.json").write_bytes(replace(manifest, files=files).to_bytes())
-    crash(tmp_path / "a", mirror.job(), 6)
-    crash(tmp_path / "b", mirror.job(), 6)
-    assert verify(tmp_path / "b/checkpoints/step-00000005").files == files
-    train(tmp_path / "b", mirror.job(keep_last=1))
-    assert [path.name for path in mirror.path.glob("checkpoints/*")] == [LAST]
+def test_sharded_ranks_resume_from_the_mirror_on_empty_disks(tmp_path):
+    job = Parallel(sharded=True, checkpoint={"mirror": f"file://{tmp_path}/mirror"})
+    results(run_ranks(2, parallel_training, tmp_path / "a", replace(job, options={"max_steps": 4})))
+    resumed = results(run_ranks(2, parallel_training, tmp_path / "b", job))
+    assert resumed == results(run_ranks(2, parallel_training, None, job))
+    assert traincore.read_run(tmp_path / "b").id == traincore.read_run(tmp_path / "a").id
+    assert [r.step for r in traincore.history(tmp_path / "b") if r.phase == "train"] == [
+        *range(1, 13)
+    ]
 
 
 # What is not ours

@@ -46,7 +46,11 @@ class Ledger:
         self.register = Register(folder, self.earlier, origin)
         self.register.start(settings, world_size)
         self._store.open_store(folder=folder, damaged=origin.damaged if origin else ())
-        journal = Journal(folder, self.register.attempt, inherits)
+        try:
+            journal = Journal(folder, self.register.attempt, inherits)
+        except BaseException:
+            self._store.close_store(outcome=Outcome("failed"), timeout=0)
+            raise
         info = SinkInfo(
             run_id=self.register.run_id,
             run_folder=folder,

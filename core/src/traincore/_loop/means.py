@@ -5,6 +5,7 @@ the unbroken one bit for bit.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from traincore._loop.values import Deferred, Value, resolve
 
@@ -14,6 +15,7 @@ Entry = tuple[Mapping[str, Value], Value]
 Totals = dict[str, tuple[float, float, float | None]]
 """By name: the weighted sum, the weight, and the value itself while it is always the same."""
 
+_NOTHING = 0.0, 0, None
 _FOLD_AT = 512
 _LEFT_IN_FLIGHT = 128  # the newest may still be on the device
 
@@ -38,8 +40,12 @@ class Means:
 
 
 def means_of_entries(entries: list[Entry]) -> dict[str, float]:
-    if len(entries) == 1:
-        return {k: v.get() if type(v) is Deferred else v for k, v in entries[0][0].items()}  # type: ignore[misc]
+    if len(entries) == 1:  # as most steps have
+        numbers: Any = entries[0][0]
+        has_deferred = Deferred in map(type, numbers.values())
+        return (
+            {name: resolve(value) for name, value in numbers.items()} if has_deferred else numbers
+        )
     totals: Totals = {}
     _fold(totals, entries)
     return means_of(totals)
@@ -70,18 +76,20 @@ def means_of(*parts: Totals) -> dict[str, float]:
 
 
 def _fold(totals: Totals, entries: Iterable[Entry]) -> None:
-    for numbers, weight in entries:
-        weight = resolve(weight)
-        for name, value in numbers.items():
-            if isinstance(value, Deferred):
-                value = value.get()
-            before = totals.get(name)
-            if before is None or not before[1]:
+    for numbers, given_weight in entries:
+        weight = resolve(given_weight)
+        for name, given in numbers.items():
+            value: float = given if type(given) is float else resolve(given)
+            total, weights, only = totals.get(name, _NOTHING)
+            if not weights:
                 # An empty batch's NaN has no weight, so it must not reach the sum.
                 totals[name] = float(value) * weight if weight else 0.0, weight, value
             elif weight:
-                only = value if value == before[2] else None
-                totals[name] = before[0] + value * weight, before[1] + weight, only
+                totals[name] = (
+                    total + value * weight,
+                    weights + weight,
+                    only if value == only else None,
+                )
 
 
 class PhaseMetrics(Mapping[str, float]):

@@ -1,9 +1,9 @@
 """The options that all dashboards share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from traincore._plugins.options import option
@@ -20,18 +20,20 @@ class Dashboard:
     def select(self, record: Record) -> dict[str, Any]:
         """The record's values that are to be shown, by full name. Media are never thinned."""
         thinned = record.phase == "train" and record.step % self.every != 0
-        full_names = self._full_names.setdefault(record.phase, {})
-        selected = {}
-        for name, value in (record.media if thinned else record.values).items():
-            if name not in full_names:
-                full_name = f"{record.phase}/{name}"
-                wanted = any(fnmatchcase(full_name, pattern) for pattern in self.keys)
-                full_names[name] = full_name if wanted else ""
-            if full_name := full_names[name]:
-                selected[full_name] = value
+        values = record.media if thinned else record.values
+        full_names = self._full_names(record.phase, *values)
+        selected = dict(zip(full_names, values.values(), strict=False))
+        selected.pop("", None)
         return selected
 
     @cached_property
-    def _full_names(self) -> dict[str, dict[str, str]]:
-        """By phase and bare name; empty for a name that `keys` leaves out."""
-        return {}
+    def _full_names(self) -> Callable[..., tuple[str, ...]]:
+        """From a phase and bare names to full ones, empty where `keys` leaves a name out."""
+
+        @cache
+        def full_name(phase: str, name: str) -> str:
+            joined = f"{phase}/{name}"
+            return joined if any(fnmatchcase(joined, pattern) for pattern in self.keys) else ""
+
+        # Most records hold the same names as the one before.
+        return lru_cache(64)(lambda phase, *names: tuple(full_name(phase, n) for n in names))

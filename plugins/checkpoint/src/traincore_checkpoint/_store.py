@@ -38,7 +38,7 @@ class Store:
         if manifests := self.shelf.manifests():
             self._rotate(manifests[-1].policy)  # finishes a rotation that a kill cut short
         if self._mirror is not None:
-            self._mirror.start(self.shelf.run_folder, self._policy)
+            self._mirror.start(self.shelf.run_folder)
 
     def save(
         self, snapshot: Snapshot, scores: Mapping[str, float]

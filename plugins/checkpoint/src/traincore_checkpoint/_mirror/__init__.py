@@ -15,7 +15,6 @@ from traincore_checkpoint._mirror.download import download
 from traincore_checkpoint._mirror.driver import DeniedError, Driver, DriverError
 from traincore_checkpoint._mirror.remote import Remote
 from traincore_checkpoint._mirror.upload import Uploader
-from traincore_checkpoint._retention import Policy
 from traincore_checkpoint._shelf import Shelf
 
 
@@ -35,8 +34,7 @@ class Mirror:
             self._driver.stop()
             raise
 
-    def start(self, run_folder: Path, policy: Policy) -> None:
-        """Like the folder, the mirror takes on a new policy with the first manifest that has it."""
+    def start(self, run_folder: Path) -> None:
         self._courier = Courier(Uploader(self._remote, run_folder), self._driver)
 
     def notify(self) -> None:
