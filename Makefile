@@ -12,13 +12,14 @@ demo: .venv/has-demo
 	$(BIN)/python docs/examples/kill_and_resume.py
 
 test: .venv/has-dev
+	$(BIN)/hf download --quiet distilbert/distilgpt2 --include "model.safetensors" --include "*.json" --include merges.txt --exclude "*/*" || echo "No model, so its test will skip."
 	.ci/install-visdom 0.2.4 || echo "No Visdom server, so its tests will skip."
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy --strict $(MEMBERS:=/src)
+	$(BIN)/mypy --strict $(MEMBERS:=/src) docs/examples/core-plugin-mlflow/src
 
 format: .venv/has-dev
 	$(BIN)/ruff check --fix-only

@@ -107,27 +107,34 @@ def training_step(milliseconds):
     return model, step
 
 
-def overhead(blocks=20, size=200):
-    """Blocks of plain and logged steps take turns, because the machine drifts by more than 2%."""
+def overhead(epochs=10, size=400):
+    """The machine drifts by more than 2% between two loops, so the added time is taken directly:
+    all that passes outside the step itself, plus all CPU time of the other threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     model, step = training_step(5)
-    figures = {"the plain loop": [], "traincore": []}
+    figures = {"the step alone": [], "with all that traincore adds": []}
     plugins = {"console": {}, "csv": {}, "tensorboard": {}, "checkpoint": {"every_epochs": None}}
+
+    def clock():
+        return time.perf_counter() + time.process_time() - time.thread_time()
+
     with (
         scratch() as folder,
         quiet(),
         traincore.Run(folder, state={"m": model}, plugins=plugins) as run,
     ):
-        for _ in run.epochs(blocks):
-            figures["traincore"].append(
-                seconds(lambda: [run.log({"loss": step()}) for _ in run.train(range(size))])
-            )
-            time.sleep(0.3)  # or the plain loop would pay for the last records
-            figures["the plain loop"].append(seconds(lambda: [step() is None for _ in range(size)]))
+        for _ in run.epochs(epochs):
+            in_steps, began = 0, clock()
+            for _ in run.train(range(size)):
+                start = time.perf_counter()
+                loss = step()
+                in_steps += time.perf_counter() - start
+                run.log({"loss": loss})
+            for values, total in zip(figures.values(), (in_steps, clock() - began), strict=True):
+                values.append(total / size * 1e3)
     torch.set_num_threads(threads)
-    in_ms = {name: [each / size * 1e3 for each in values] for name, values in figures.items()}
-    report("a 5 ms step, default plugins and TensorBoard", "ms", in_ms)
+    report("a 5 ms step, default plugins and TensorBoard", "ms", figures)
 
 
 def main():

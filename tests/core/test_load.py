@@ -137,7 +137,7 @@ def test_a_store_that_is_not_installed_can_be_passed(tmp_path):
     weights = train(tmp_path, [store])
     traincore.load(tmp_path, {"model": model}, store=store)
     assert bits(model) == weights[4]
-    with pytest.raises(traincore.ConfigError, match="MemoryStore"):
+    with pytest.raises(traincore.ConfigError, match=r"MemoryStore.*store="):
         traincore.load(tmp_path)
 
 

@@ -387,3 +387,18 @@ def test_a_learning_rate_that_is_a_tensor_is_restored_in_place(tmp_path):
             list(run.train("a"))
     assert optimizer.param_groups[0]["lr"] is rate
     assert rate == 0.5
+
+
+def test_a_scheduler_made_inside_the_run_does_not_reset_the_rate(tmp_path):
+    def script(run, optimizer):
+        scheduler = run.add_state("scheduler", torch.optim.lr_scheduler.OneCycleLR(optimizer, 1, 9))
+        for _ in run.train(range(6)):
+            run.log({name: optimizer.param_groups[0][name] for name in ("lr", "momentum")})
+            optimizer.step()
+            scheduler.step()
+
+    def make_state():
+        return {"optimizer": torch.optim.SGD([torch.ones(1)], momentum=0.9)}
+
+    resumed, unbroken = resumed_and_unbroken(tmp_path, script, 3, make_state)
+    assert resumed[0] == unbroken[0]

@@ -161,10 +161,12 @@ def torchrun(folder, agents, *script_arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
-    script = ["--master-port", str(port), "-m", "support.ranks", folder, *script_arguments]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
+    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--rdzv-id", "a"]
+    script = ["-m", "support.ranks", folder, *script_arguments]
     tests = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": tests}
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # as the manual advises
     with ExitStack() as stack:
         processes = []
         for flags in agents:
@@ -179,7 +181,7 @@ def torchrun(folder, agents, *script_arguments):
 @pytest.mark.parametrize(
     ("agents", "argument", "attempts"),
     [
-        ([f"--nnodes 2 --node-rank {node} --nproc-per-node 1" for node in range(2)], "", 1),
+        (["--nnodes 2 --nproc-per-node 1"] * 2, "", 1),
         (["--nproc-per-node 2 --max-restarts 1"], "kill", 2),
     ],
     ids=["two nodes", "a killed worker is restarted"],

@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import traincore
+from support.pages import run_page
 from support.processes import Child, wait_until
 from support.recording import Sink
 from support.training import Augmented
@@ -202,13 +203,15 @@ def ctrl_c_heard_first_from_another_rank(rank, folder):
                 signal.raise_signal(signal.SIGINT)
 
 
+def run_page_on_rank(rank, folder, page):
+    os.chdir(folder)
+    dist.init_process_group = dist.destroy_process_group = lambda *_: None  # the test's is open
+    run_page(page)
+
+
 if __name__ == "__main__":  # under torchrun
-    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    store, rank, size = next(dist.rendezvous("env://"))
-    # Under a prefix, or a restarted worker would find the addresses of the dead ones.
-    dist.init_process_group(
-        "gloo", store=dist.PrefixStore(attempt, store), rank=rank, world_size=size
-    )
+    dist.init_process_group("gloo")
+    rank, attempt = dist.get_rank(), os.environ["TORCHELASTIC_RESTART_COUNT"]
     kill = (1, 9, signal.SIGKILL) if "kill" in sys.argv and attempt == "0" else None
     result = parallel_training(rank, Path(sys.argv[1], "run"), Parallel(signal_at=kill))
     Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(result))

@@ -9,18 +9,21 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import MappingProxyType
+from typing import Any
 
 from traincore._events import Event, PassEnded
 from traincore._history.draft import Draft
 from traincore._history.writer import Journal
 from traincore._loop.means import means_of_entries
-from traincore._records import NO_MEDIA, Media, Record
+from traincore._loop.values import resolve_all
+from traincore._records import Media, Record
 from traincore._sinks.fanout import Fanout
 
 TICK = 0.25
 _FRAME_RECORDS = 1024
 _WAKE_AT_MEDIA_BYTES = 16 << 20
-_MAX_BACKLOG = 100_000
+_DRAFT_FIELDS = 6
+_MAX_BACKLOG = 100_000 * _DRAFT_FIELDS
 
 
 class Scribe:
@@ -41,7 +44,7 @@ class Scribe:
         self._progress = progress
         self._on_error = on_error
         self._error: Exception | None = None
-        self._queue: deque[Draft | Event | Future[None]] = deque()
+        self._queue: deque[Any] = deque()  # events, futures, and the six fields of each draft
         self._media_bytes = 0
         self._news = threading.Event()
         self._closing = False
@@ -49,9 +52,13 @@ class Scribe:
         self._thread.start()
 
     def write(self, draft: Draft) -> None:
-        self._queue.append(draft)
+        step, epoch, time, phase, entries, media = draft
+        # Laid out flat, a waiting record gives the garbage collector nothing to walk, which was
+        # a fifth of the cost of logging. Most steps have one entry, whose weight is of no use.
+        logged = entries[0][0] if len(entries) == 1 else entries
+        self._queue.extend((step, epoch, time, phase, logged, media))
         self.last_number += 1
-        if media := draft[5]:
+        if media:
             self._media_bytes += sum(value.nbytes for value in media.values())
             if self._media_bytes > _WAKE_AT_MEDIA_BYTES:  # on to the sinks' bounded queues
                 self._media_bytes = 0
@@ -93,16 +100,21 @@ class Scribe:
                 return
 
     def _drain(self) -> None:
-        drafts: list[Draft] = []
-        progress, count = self._progress(), len(self._queue)
-        for _ in range(count):
-            item = self._queue.popleft()
-            if type(item) is tuple:
-                drafts.append(item)
-                if len(drafts) < _FRAME_RECORDS:
+        progress, waiting = self._progress(), len(self._queue)
+        has_news = bool(progress or waiting)
+        take = self._queue.popleft
+        fields: list[Any] = []
+        while waiting:
+            item = take()
+            if type(item) is int:
+                fields += item, take(), take(), take(), take(), take()
+                waiting -= _DRAFT_FIELDS
+                if len(fields) < _FRAME_RECORDS * _DRAFT_FIELDS:
                     continue
-            self._guarded(self._record, drafts)
-            drafts = []
+            else:
+                waiting -= 1
+            self._guarded(self._record, fields)
+            fields = []
             if isinstance(item, Event):
                 self._sinks.put_event(item)
                 if isinstance(item, PassEnded):
@@ -110,28 +122,29 @@ class Scribe:
             elif isinstance(item, Future):
                 self._guarded(self._journal.sync)
                 item.set_exception(self._error) if self._error else item.set_result(None)
-        self._guarded(self._record, drafts)
+        self._guarded(self._record, fields)
         if progress is not None:
             self._sinks.put_event(progress)
-        if count or progress:
+        if has_news:
             self._sinks.wake()
 
-    def _record(self, drafts: list[Draft]) -> None:
+    def _record(self, fields: list[Any]) -> None:
         records = []
         media: dict[int, dict[str, Media]] = {}
         number = self._written
-        for step, epoch, time, phase, entries, by_name in drafts:
+        for step, epoch, time, phase, logged, by_name in zip(
+            *[iter(fields)] * _DRAFT_FIELDS, strict=True
+        ):
             number += 1
-            values = means_of_entries(entries)
-            records.append(
-                Record(number, step, epoch, time, phase, MappingProxyType(values), NO_MEDIA)
-            )
+            values = resolve_all(logged) if type(logged) is dict else means_of_entries(logged)
+            records.append(Record(number, step, epoch, time, phase, MappingProxyType(values)))
             if by_name:  # a name that is a number too stays one, and its media get another
                 media[number] = {f"{k}/media" if k in values else k: v for k, v in by_name.items()}
         if records:
             self._written = number
             self._journal.append(records)
             self._sinks.put_records(records, media)
+            self._sinks.wake()
 
     def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
         """After a failure only events get through, and the run fails at its next boundary."""

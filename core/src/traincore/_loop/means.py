@@ -5,9 +5,8 @@ the unbroken one bit for bit.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
-from traincore._loop.values import Deferred, Value, resolve
+from traincore._loop.values import Value, resolve, resolve_all
 
 Entry = tuple[Mapping[str, Value], Value]
 """One call of `log`: numbers by name, and their weight."""
@@ -40,12 +39,8 @@ class Means:
 
 
 def means_of_entries(entries: list[Entry]) -> dict[str, float]:
-    if len(entries) == 1:  # as most steps have
-        numbers: Any = entries[0][0]
-        has_deferred = Deferred in map(type, numbers.values())
-        return (
-            {name: resolve(value) for name, value in numbers.items()} if has_deferred else numbers
-        )
+    if len(entries) == 1:
+        return resolve_all(entries[0][0])
     totals: Totals = {}
     _fold(totals, entries)
     return means_of(totals)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -39,6 +39,13 @@ Value = float | Deferred
 
 def resolve(value: Value) -> float:
     return value.get() if isinstance(value, Deferred) else value
+
+
+def resolve_all(numbers: Any) -> dict[str, float]:
+    """The mapping itself if nothing in it is deferred."""
+    if Deferred in map(type, numbers.values()):
+        numbers = {name: resolve(value) for name, value in numbers.items()}
+    return cast("dict[str, float]", numbers)
 
 
 def take_number(name: str, value: Any) -> Value:

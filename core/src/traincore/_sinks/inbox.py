@@ -14,7 +14,7 @@ from traincore._history.reader import Reader
 from traincore._records import Media, Record, with_media
 
 BATCH_RECORDS = 4096
-MAX_VALUES = 200_000
+MAX_VALUES = 600_000
 MAX_MEDIA_BYTES = 256 << 20
 MAX_EVENTS = 10_000
 _MEDIA_OVERHEAD = 1024  # so that tiny values are bounded too

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from traincore._errors import StateError
 from traincore._plugins.plugin import Plugin
@@ -18,6 +19,7 @@ class Keeper:
         self.state = entries.check_entries(state)
         self._plugins = {p.name: p.instance for p in plugins if entries.has_state_dict(p.instance)}
         self._learning_at_first = {k: modules.learning(m) for k, m in self._modules()}
+        self._restored_groups: dict[int, list[dict[str, Any]]] = {}  # by optimizer
         self._added: list[str] = []
         self._unclaimed: dict[str, Any] = {}  # saved from `add`, and waiting for it again
         self._devices: Mapping[str, list[str]] = {}
@@ -61,6 +63,11 @@ class Keeper:
         self._devices, self._source = rest["devices"], source
         _refuse_unused([name for name in absent if name not in self._unclaimed], source)
         self._load(self.state, state, rest)
+        self._restored_groups = {
+            id(thing): [dict(group) for group in thing.param_groups]
+            for thing in self.state.values()
+            if isinstance(thing, Optimizer)
+        }
 
     def add(self, name: str, thing: object) -> bool:
         """Add an entry, restored if a checkpoint is being resumed. Returns whether it is new."""
@@ -72,6 +79,7 @@ class Keeper:
         if self._source is not None:
             entries.restore(entry, self._unclaimed, self._devices, self._source)
             del self._unclaimed[name]
+            self._undo_making(thing)
         self.state[name] = thing
         self._added.append(name)
         if isinstance(thing, nn.Module):
@@ -106,6 +114,12 @@ class Keeper:
         entries.restore(chosen, state, rest["devices"], source)
         saved_plugins = {k: v for k, v in self._plugins.items() if k in rest["plugins"]}
         entries.restore(saved_plugins, rest["plugins"], rest["plugin_devices"], source)
+
+    def _undo_making(self, scheduler: Any) -> None:
+        """A scheduler's constructor resets the rates of an optimizer that was just restored."""
+        groups = self._restored_groups.get(id(getattr(scheduler, "optimizer", None)), ())
+        for index, restored in enumerate(groups):
+            scheduler.optimizer.param_groups[index].update(restored)
 
     def _modules(self) -> list[tuple[str, nn.Module]]:
         return [(k, v) for k, v in self.state.items() if isinstance(v, nn.Module)]
