@@ -50,6 +50,7 @@ def saving():
             figures["traincore"].append(1e3 * seconds(next, steps))
             run.checkpoints()
             figures["one copy to pinned memory"].append(1e3 * seconds(copy))
+        list(steps)
     report("1 GiB on the GPU: training's wait", "ms", {k: v[1:] for k, v in figures.items()})
 
 

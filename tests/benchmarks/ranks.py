@@ -31,6 +31,7 @@ def measure(rank, folder):
             run.request_checkpoint(on_all_ranks=True)
             waits.append(seconds(next, steps))
             run.checkpoints()
+        list(steps)
     return (logged - plain) / STEPS * 1e6, cpu / STEPS * 1e6, statistics.median(waits[1:]) * 1e3
 
 

@@ -1,6 +1,5 @@
 """Saving and restoring 1 GiB, and 10,000 small tensors."""
 
-import mmap
 import os
 import time
 import warnings
@@ -35,17 +34,6 @@ def synced(save):
     return save_and_sync
 
 
-def direct_write(model, folder):
-    """As many bytes, from one aligned block, with no copy and no checksum."""
-    block = mmap.mmap(-1, model[0].nbytes)
-    block.write(model[0].detach().numpy().data)
-    descriptor = os.open(folder / "file", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-    for _ in model:
-        os.write(descriptor, block)
-    os.fsync(descriptor)
-    os.close(descriptor)
-
-
 def async_save(model, folder):
     """Returns the wait, and the time until the files are synced."""
     start = time.perf_counter()
@@ -67,8 +55,6 @@ def saves(title, model):
         "`torch.save` + fsync": synced(torch.save),
         "safetensors + fsync": synced(safetensors.torch.save_file),
     }
-    if len(model) < 100:
-        peers["the disk alone: direct writes + fsync"] = direct_write
     waits = {name: [] for name in ("one copy in memory", "traincore", "`dcp.async_save`")}
     totals = {name: [] for name in ("traincore", *peers, "`dcp.async_save`")}
     with scratch() as folder, run_of(folder, model) as run:
@@ -85,6 +71,7 @@ def saves(title, model):
                 for figures, figure in zip((waits, totals), async_save(model, other), strict=True):
                     figures["`dcp.async_save`"].append(figure)
             waits["one copy in memory"].append(seconds(copy))
+        list(steps)
     for what, figures in (("training's wait", waits), ("on disk and synced", totals)):
         report(f"{title}: {what}", "ms", {k: [1e3 * x for x in v[1:]] for k, v in figures.items()})
 

@@ -292,3 +292,31 @@ def test_a_bad_argument_is_refused_at_the_call(call, message, tmp_path):
 def test_a_run_that_is_not_open_says_so(tmp_path):
     with pytest.raises(ConfigError, match="inside `with"):
         Run(tmp_path, plugins=[]).log({"a": 1})
+
+
+def test_pluggys_wrappers_and_ordering_work_on_a_steps_hooks(tmp_path):
+    calls = []
+
+    class Around:
+        @traincore.hookimpl(wrapper=True)
+        def on_step_end(self):
+            calls.append("before")
+            yield
+            calls.append("after")
+
+    class First:
+        @traincore.hookimpl(tryfirst=True)
+        def on_step_start(self):
+            calls.append("first")
+
+    with Run(tmp_path, plugins=[hook_log(calls), Around(), First()]) as run:
+        list(run.train([0]))
+    assert calls[2:9] == [
+        "first",
+        "step_start",
+        "batch_start",
+        "batch_end",
+        "before",
+        "step_end",
+        "after",
+    ]

@@ -34,7 +34,7 @@ class PassStarted(_PassEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class Progress(_PassEvent):
-    """The innermost pass moved on. Sent a few times a second; a busy sink gets only the latest."""
+    """The innermost pass moved on. Sent about once a second; a busy sink gets only the latest."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from traincore._loop.values import resolve_all
 from traincore._records import Media, Record
 from traincore._sinks.fanout import Fanout
 
-TICK = 0.25
+TICK = 0.9  # seconds. Waking four threads with cold caches costs milliseconds each time.
 _FRAME_RECORDS = 1024
 _WAKE_AT_MEDIA_BYTES = 16 << 20
 _DRAFT_FIELDS = 6

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
+import pluggy
+
 from traincore._errors import ConfigError, suggest
 from traincore._plugins.hookspecs import (
     FAMILY_OF_HOOK,
@@ -22,7 +24,7 @@ _COUNTED_IN_STEPS = ("on_step_", "on_batch_", "on_evaluation_")
 class Hooks(ControlHooks, StoreHooks, SinkHooks):
     """Each specification's method calls its implementations. Pass arguments by name.
 
-    A hook that nobody implements skips pluggy, whose call costs about a microsecond.
+    A hook that nobody implements is the specification's own empty method.
     """
 
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
@@ -41,8 +43,23 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
             manager.register(plugin.instance, f"{plugin.name} ({index})")
         for hook in FAMILY_OF_HOOK:
             caller = getattr(manager.hook, hook)
-            if caller.get_hookimpls():
-                setattr(self, hook, caller)
+            if implementations := caller.get_hookimpls():
+                is_simple = not any(
+                    i.wrapper or i.hookwrapper or i.kwargnames for i in implementations
+                )
+                is_hot = hook.startswith(("on_step_", "on_batch_"))
+                setattr(self, hook, _direct(implementations) if is_simple and is_hot else caller)
+
+
+def _direct(implementations: list[pluggy.HookImpl]) -> Callable[..., None]:
+    """Pluggy's order, without its layers: just after a real step they cost 30 microseconds."""
+    calls = [(each.function, each.argnames) for each in reversed(implementations)]
+
+    def call(**arguments: object) -> None:
+        for function, names in calls:
+            function(*map(arguments.__getitem__, names))
+
+    return call
 
 
 def function_plugin(event: str, function: Callable[..., object], every: int) -> Plugin:
