@@ -55,6 +55,13 @@ def test_all_ranks_take_each_decision_at_the_same_step(tmp_path):
     assert traincore.load(tmp_path, which="best").step == 10
 
 
+def test_saving_by_time_and_early_stopping_are_the_same_on_all_ranks(tmp_path):
+    first, second = results(run_ranks(2, ranks.deciding_by_clock_and_patience, tmp_path))
+    assert first == second
+    assert first[1:] == (12, "stopped")
+    assert any(step % 4 for step in first[0])
+
+
 def test_a_signal_to_one_rank_saves_and_ends_all_with_one_code(tmp_path):
     job = Parallel(checkpoint={}, signal_at=(1, 2, signal.SIGTERM))
     children = run_ranks(2, parallel_training, tmp_path, job)

@@ -20,7 +20,7 @@ from torch.optim import lr_scheduler
 
 import traincore
 from traincore import CheckpointError, DamagedCheckpointError, Run, StateError
-from traincore_checkpoint import _manifest
+from traincore_checkpoint import _contents, _manifest
 from traincore_checkpoint._decoding import Decoder
 
 
@@ -395,6 +395,41 @@ def test_any_field_of_a_manifest_with_a_right_checksum_gives_only_our_errors(tmp
 
     check()
     assert {"files", "state", "step", "policy"} <= set(refused)
+
+
+def test_a_forged_tree_gives_a_value_or_our_own_error(tmp_path):
+    whole = torch.arange(6.0)
+    state = {
+        "a": [whole, whole[::2], np.ones(2), torch.eye(2).to_sparse()],
+        3: (b"x", {1}, range(2)),
+    }
+    file = save(tmp_path, {"d": state}) / "d.safetensors"
+    with safetensors.safe_open(file, "pt") as opened:
+        text = opened.metadata()["traincore.tree"]
+    tensors, outcomes = {k: v.clone() for k, v in safetensors.torch.load_file(file).items()}, set()
+
+    def lists_in(node):
+        inner = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+        return [node][: isinstance(node, list) and bool(node)] + [
+            x for n in inner for x in lists_in(n)
+        ]
+
+    @settings(max_examples=300)
+    @given(st.randoms(), json_values)
+    def check(chance, value):
+        target = chance.choice(lists_in(tree := json.loads(text)))
+        target[chance.randrange(len(target))] = value
+        safetensors.torch.save_file(
+            tensors, tmp_path / "forged", {"traincore.tree": json.dumps(tree)}
+        )
+        try:
+            _contents.read(tmp_path / "forged", Decoder(print))
+            outcomes.add("read")
+        except CheckpointError:
+            outcomes.add("refused")
+
+    check()
+    assert outcomes == {"read", "refused"}
 
 
 @pytest.mark.parametrize(

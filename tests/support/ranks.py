@@ -147,6 +147,18 @@ def asking(rank, folder):
     return saved, run.step, str(run.outcome), run.outcome.reason
 
 
+def deciding_by_clock_and_patience(rank, folder):
+    """Rank 0's losses alone improve, and any time at all makes a save due."""
+    saved, plugins = [], {"checkpoint": {"every_seconds": 0.001}, "early-stopping": {"patience": 2}}
+    with traincore.Run(folder, plugins=plugins) as run:
+        run.on("checkpoint_saved")(lambda checkpoint: saved.append(checkpoint.step))
+        for epoch in run.epochs(9):
+            list(run.train(range(4)))
+            for _ in run.evaluate([0]):
+                run.log({"loss": 2 * epoch if rank else -epoch})
+    return saved, run.step, str(run.outcome)
+
+
 def going_wrong(rank, folder, how):
     model = DistributedDataParallel(nn.Linear(1, 1))
     timeout = 2 if how == "evaluates alone before backward" else 600

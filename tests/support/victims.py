@@ -1,10 +1,15 @@
 """Jobs that signal or kill their own process at a chosen moment."""
 
+import itertools
 import os
+import resource
 import signal
 import sys
 import threading
 import time
+from pathlib import Path
+
+import torch
 
 import traincore
 from support import training
@@ -121,6 +126,41 @@ def break_filesystem_operation(folder, job, nth, kill):
     job.plugins = {**job.plugins, "disarm": Disarm()}
     training.train(folder, job, trap)
     return "unreached" if len(seen) < nth else "survived"
+
+
+def refusals_under_caps(folder):
+    """Meet each limit with only 200 MiB more memory and 20 more seconds of CPU to do it in."""
+    with traincore.Run(folder, plugins=["checkpoint"]) as run:
+        list(run.train([0]))
+    checkpoint = run.checkpoints()[0].path
+    os.truncate(checkpoint / "manifest.json", 1 << 36)
+    deep = []
+    for _ in range(10_000):
+        deep = [deep]
+
+    def log(values):
+        with traincore.Run(folder / "other", plugins=[]) as run:
+            for each in values:
+                run.log(each)
+
+    attempts = [
+        lambda: traincore.Run(folder, config="/dev/zero"),
+        lambda: traincore.load(checkpoint),
+        lambda: traincore.Run(folder / "deep", state={"d": {"deep": deep}}).__enter__(),
+        lambda: traincore.Run(folder, hparams={"deep": deep}),
+        lambda: log({f"step {n}": 0} for n in itertools.count()),
+        lambda: traincore.Image(torch.zeros(1).expand(3, 100_000, 100_000)),
+    ]
+    pages = int(Path("/proc/self/statm").read_text().split()[5])
+    resource.setrlimit(resource.RLIMIT_DATA, (pages * resource.getpagesize() + (200 << 20),) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 20,) * 2)
+    refusals = []
+    for attempt in attempts:
+        try:
+            attempt()
+        except traincore.TraincoreError as error:
+            refusals.append(type(error).__name__)
+    return refusals
 
 
 def list_writes(folder, job):

@@ -12,12 +12,13 @@ import os
 import signal
 import socket
 import subprocess
-import time
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+
+from support.processes import wait_until
 
 VERSIONS = ("0.2.4", "0.3")
 
@@ -145,13 +146,6 @@ class VisdomServer:
         except OSError:
             return False
         return True
-
-
-def wait_until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, f"still not so after {timeout} s"
-        time.sleep(0.02)
 
 
 def _not_json(constant):

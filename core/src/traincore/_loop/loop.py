@@ -153,12 +153,15 @@ class Loop:
                     current.should_step, current.group_size = not left_in_group, group_size
                     position.step += 1
                     position.steps_begun += 1
-                    hooks.on_step_start(run=run)
-                hooks.on_batch_start(run=run, batch=batch)
+                    if hooks.watches_batches:
+                        hooks.on_step_start(run=run)
+                if hooks.watches_batches:
+                    hooks.on_batch_start(run=run, batch=batch)
                 yield batch
                 if not frames or frames[-1] is not frame:
                     self.nesting.return_to(frame)
-                hooks.on_batch_end(run=run, batch=batch)
+                if hooks.watches_batches:
+                    hooks.on_batch_end(run=run, batch=batch)
                 outputs.clear()
                 current.done += 1
                 if left_in_group:

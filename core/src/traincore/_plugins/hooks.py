@@ -28,6 +28,8 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
     """
 
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
+        self.watches_batches = False
+        """Whether any hook comes before a step's end. Even an empty call costs a step something."""
         self._plugins = list(plugins)
         self._connect()
 
@@ -47,6 +49,7 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
                 is_simple = not any(
                     i.wrapper or i.hookwrapper or i.kwargnames for i in implementations
                 )
+                self.watches_batches |= hook.startswith(("on_step_start", "on_batch_"))
                 is_hot = hook.startswith(("on_step_", "on_batch_"))
                 setattr(self, hook, _direct(implementations) if is_simple and is_hot else caller)
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 _CONTAINERS = (dict, list, tuple, deque)
+_MAX_DEPTH = 200  # a store refuses what is deeper, and cycles, with the key
 _SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 def tensors_in(tree: Any, within: tuple[int, ...] = ()) -> Iterator[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         yield tree
-    elif isinstance(tree, _CONTAINERS) and id(tree) not in within:  # the store refuses a cycle
+    elif isinstance(tree, _CONTAINERS) and id(tree) not in within and len(within) < _MAX_DEPTH:
         within = (*within, id(tree))
         for item in tree.values() if isinstance(tree, dict) else tree:
             if type(item) not in _SCALARS:

@@ -85,8 +85,13 @@ class ShardReader:
         for names in ([name for name in self._files if name == own], list(self._files)):
             if not self._is_verified:
                 verify_files(self._checkpoint, {name: self._files[name] for name in names})
-            if self._fill_from(names):
-                return
+            try:
+                if self._fill_from(names):
+                    return
+            except Exception as error:
+                raise CheckpointError(
+                    f"The shards in {self._checkpoint} cannot be read: {error}."
+                ) from error
         raise CheckpointError(f"The shards in {self._checkpoint} do not cover their tensors.")
 
     def _fill_from(self, names: list[str]) -> bool:
