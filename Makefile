@@ -14,7 +14,7 @@ demo: .venv/has-demo
 test: .venv/has-dev
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include "model.safetensors" --include "*.json" --include merges.txt --exclude "*/*" || echo "No model, so its test will skip."
 	.ci/install-visdom 0.2.4 || echo "No Visdom server, so its tests will skip."
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

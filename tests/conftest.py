@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -11,6 +12,10 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 
 MAY_SKIP_IN_CI = {"gpu", "hub"}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection, and every resume, would walk all that tests import
 
 
 @pytest.fixture(autouse=True)

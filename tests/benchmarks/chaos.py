@@ -1,5 +1,6 @@
 """Kill real runs at random moments, mixed with other faults, and count what came out wrong."""
 
+import multiprocessing
 import os
 import random
 import resource
@@ -86,6 +87,10 @@ def run_to_the_end(folder, job, chance, counts):
 
 
 def main():
+    plugins = [f"traincore_{name.replace('-', '_')}" for name in PLUGINS]
+    multiprocessing.set_forkserver_preload(
+        ["benchmarks.chaos", "traincore_checkpoint._plugin", "traincore._run", *plugins]
+    )
     chance, counts = random.Random(0), Counter()
     wrong = Counter(dict.fromkeys(("wrong weights", "lost rows", "doubled rows"), 0))
     with scratch() as root:

@@ -11,6 +11,6 @@ def test_the_demo_learns_and_keeps_the_promise(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Weights: the same, bit for bit" in done.stdout
     assert "the same 705 rows" in done.stdout
-    assert re.search(r"[Rr]esum.*step-\d+", done.stderr)
+    assert re.search(r"Resuming .* at step \d+.*\n  from .*step-\d+", done.stderr)
     assert float(re.findall(r"accuracy: ([\d.]+)%", done.stdout)[-1]) > 95
     assert "runs/digits/metrics.csv" in done.stdout.splitlines()[-1]

@@ -48,7 +48,6 @@ class Worker:
         self._on_error = on_error
         self._cursor_file = info.folder.with_name(f"{info.folder.name}.json")
         self._delivered = 0
-        self._knows_its_place = False
         self._failures = self._closing_failures = 0
         self._last_error = ""
         self._outcome: Outcome | None = None
@@ -104,8 +103,6 @@ class Worker:
                 self._news.wait(_FLUSH_INTERVAL)
                 self._news.clear()
             self._deliver_round()
-        if self._knows_its_place:
-            self._write_cursor()
         # Past the deadline the folder is unlocked, so a sink that wakes up late must do no more.
         if self._outcome is not None and self._time_left():
             try:
@@ -117,7 +114,6 @@ class Worker:
         self._info.folder.mkdir(parents=True, exist_ok=True)
         delivered = self._read_cursor()
         has = self._hooks.open_sink(info=replace(self._info, delivered=delivered))
-        self._knows_its_place = type(has) is int
         if type(has) is int:
             delivered = min(max(has, 0), self._info.cut)
         self._delivered = self.inbox.taken = delivered
@@ -131,8 +127,7 @@ class Worker:
             else:
                 self._persist(partial(self._hooks.write_records, records=delivery))
                 self._delivered = delivery[-1].number
-                if not self._knows_its_place:
-                    self._write_cursor()
+                self._write_cursor()
             if time.monotonic() > ends and not self._closing.is_set():
                 self._news.set()
                 break

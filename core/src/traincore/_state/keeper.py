@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from traincore._errors import StateError
 from traincore._plugins.plugin import Plugin
@@ -77,9 +78,9 @@ class Keeper:
         if name in self.state:
             return False
         if self._source is not None:
+            self._undo_making(thing)
             entries.restore(entry, self._unclaimed, self._devices, self._source)
             del self._unclaimed[name]
-            self._undo_making(thing)
         self.state[name] = thing
         self._added.append(name)
         if isinstance(thing, nn.Module):
@@ -117,9 +118,13 @@ class Keeper:
 
     def _undo_making(self, scheduler: Any) -> None:
         """A scheduler's constructor resets the rates of an optimizer that was just restored."""
-        groups = self._restored_groups.get(id(getattr(scheduler, "optimizer", None)), ())
-        for index, restored in enumerate(groups):
-            scheduler.optimizer.param_groups[index].update(restored)
+        if isinstance(scheduler, LRScheduler) and id(scheduler.optimizer) in self._restored_groups:
+            groups = scheduler.optimizer.param_groups
+            # Other rates than the new scheduler's were chosen by the user, and stay.
+            if [group["lr"] for group in groups] == getattr(scheduler, "_last_lr", None):
+                restored = self._restored_groups[id(scheduler.optimizer)]
+                for group, settings in zip(groups, restored, strict=False):
+                    group.update(settings)
 
     def _modules(self) -> list[tuple[str, nn.Module]]:
         return [(k, v) for k, v in self.state.items() if isinstance(v, nn.Module)]
