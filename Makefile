@@ -33,7 +33,7 @@ bench: .venv/has-bench
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ONLY)
 
 chaos: .venv/has-dev
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.chaos
+	PYTHONPATH=tests $(BIN)/python -c "from benchmarks import chaos; chaos.main()"
 
 dali:
 	.ci/run-dali

@@ -112,9 +112,3 @@ def main():
                 flush=True,
             )
     sys.exit(1 if wrong.total() else 0)
-
-
-if __name__ == "__main__":
-    from benchmarks import chaos  # by its own name, under which the children can import it
-
-    chaos.main()

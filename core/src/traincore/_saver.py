@@ -72,7 +72,7 @@ class Saver:
 
     def wait(self) -> None:
         if self._pending is not None:
-            self._pending.exception()
+            self._team.wait_for(self._pending)
         self.collect()
 
     def finish(self) -> None:

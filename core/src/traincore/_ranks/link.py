@@ -56,6 +56,7 @@ class Link:
         self._send_before: float = 0  # set by the training thread
         self._ripe_before = 0
         self._next_tick, self._beat_at_tick = 0.0, 0
+        self._is_eager = False
         self._news = threading.Event()
         self._thread = threading.Thread(target=self._run, name="traincore-ranks", daemon=True)
 
@@ -68,6 +69,10 @@ class Link:
 
     def advance(self) -> None:
         self.beat += 1
+        self._news.set()
+
+    def set_eager(self, is_eager: bool) -> None:
+        self._is_eager = is_eager
         self._news.set()
 
     def send_all_records(self) -> None:
@@ -83,7 +88,8 @@ class Link:
     def _run(self) -> None:
         try:
             while not (ending := self._round()):
-                if self.slowest_beat >= self.beat:  # else wait for the others inside a round
+                # Waiting inside a round instead, this rank hears the others' news at once.
+                if self.slowest_beat >= self.beat and not self._is_eager:
                     self._news.wait(TICK)
             with suppress(RuntimeError):  # so that nobody hangs up while others still read
                 self._wire.round([], [], [])

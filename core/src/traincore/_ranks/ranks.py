@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
 from traincore._errors import RankError
@@ -104,6 +105,13 @@ class Ranks(Team):
 
     def post(self, topic: str, value: object) -> None:
         self._link.send(topic, value)
+
+    def wait_for(self, future: Future[Any]) -> None:
+        self._link.set_eager(self.rank > 0)  # if all were, their links would spin
+        try:
+            future.exception()
+        finally:
+            self._link.set_eager(False)
 
     def ending(self) -> str | None:
         return self._link.ending

@@ -1,6 +1,7 @@
 """What the loop asks of the ranks, and the answers when there is only one."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -50,6 +51,10 @@ class Team:
 
     def post(self, topic: str, value: object) -> None:
         """Tell the other ranks, from any thread, without waiting."""
+
+    def wait_for(self, future: Future[Any]) -> None:
+        """Wait for something that rank 0 will post."""
+        future.exception()
 
     def ending(self) -> str | None:
         """Why the link between the ranks is down, if it is."""

@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
@@ -24,6 +25,7 @@ _NAME = re.compile(r"step-(\d{8,18})(?:-epoch-(\d{4,18}))?(?:\.\d+)?")
 _UNFINISHED = re.compile(r"\.step-\d+.*")
 
 
+@lru_cache(maxsize=1 << 14)
 def place_of(name: str) -> tuple[int, int] | None:
     """Where a checkpoint's name puts it in the run, or None if it is no checkpoint's name."""
     match = _NAME.fullmatch(name)
@@ -61,7 +63,7 @@ class Shelf:
     def manifests(self) -> list[Manifest]:
         return [manifest for manifest in self.contents().values() if manifest]
 
-    def describe(self) -> list[Checkpoint]:
+    def describe(self, only: str | None = None) -> list[Checkpoint]:
         """The checkpoints, judged by the policy under which the newest was saved."""
         contents = self.contents()
         whole = [manifest for manifest in contents.values() if manifest]
@@ -78,6 +80,7 @@ class Shelf:
                 rank=ranks.get(name),
             )
             for name, manifest in contents.items()
+            if only in (None, name)
         ]
 
     def free_name(self, name: str) -> str:

@@ -114,7 +114,7 @@ class Store:
         self._rotate(self._policy)
         if self._mirror is not None:
             self._mirror.notify()
-        return next(each for each in self.shelf.describe() if each.path.name == manifest.name)
+        return self.shelf.describe(only=manifest.name)[0]
 
     def _rotate(self, policy: Policy) -> None:
         for manifest in self.shelf.surplus(policy):

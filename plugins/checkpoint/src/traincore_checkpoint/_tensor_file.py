@@ -1,7 +1,7 @@
 """Writing one safetensors file.
 
 The library's own writer cannot checksum as it writes, nor write straight from a prepared buffer.
-Direct writes from one take a fraction of the CPU time that training would otherwise lose; see
+Direct writes from one skip the copy into the page cache, whose CPU time training would lose; see
 docs/performance.md. The library does all the reading.
 """
 
