@@ -402,3 +402,16 @@ def test_a_scheduler_made_inside_the_run_does_not_reset_the_rate(tmp_path):
 
     resumed, unbroken = resumed_and_unbroken(tmp_path, script, 3, make_state)
     assert resumed[0] == unbroken[0]
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_persistent_loader_outside_the_run_matters_only_if_it_is_used(is_used, tmp_path, caplog):
+    outside = peeked()
+
+    def script(run):
+        for _ in run.epochs(2):
+            list(run.train("ab"))
+            list(outside if is_used else ())
+
+    resumed_and_unbroken(tmp_path, script, 1)
+    assert ("where traincore cannot see it" in caplog.text) == is_used

@@ -61,7 +61,7 @@ class Feeder:
             end_workers(loader)  # from an earlier attempt in this process, as in a notebook
         loaders = [loader for loader in loaders if not has_state_dict(loader)]
         self._memory.note_what_exists(loaders)
-        self._bystanders = [(weakref.ref(each), self._unkept_generators(each)) for each in loaders]
+        self._bystanders = [(weakref.ref(each), self._traces_of_use(each)) for each in loaders]
 
     def start(self, loader: Any, phase: str) -> Source:
         kept = self._keeper.generators()
@@ -94,22 +94,25 @@ class Feeder:
         """Notice loaders with a memory that were iterated behind the run's back."""
         for reference, before in self._bystanders:
             if (loader := reference()) is not None:
-                has_strange_workers = loader._iterator is not None and not tracked_workers(loader)
-                now = self._unkept_generators(loader)
-                if has_strange_workers or any(before.get(key) != now[key] for key in now):
+                now = self._traces_of_use(loader)
+                if any(before.get(key) != now[key] for key in now):
                     self.doubt(
                         "a DataLoader with persistent workers or its own generator is iterated "
                         "where traincore cannot see it. Pass it to run.train or run.evaluate "
                         "unwrapped, and do not iterate it before"
                     )
 
-    def _unkept_generators(self, loader: DataLoader[Any]) -> dict[int, Any]:
+    def _traces_of_use(self, loader: DataLoader[Any]) -> dict[object, Any]:
+        """What changes when the loader is iterated, and is not saved."""
         kept = self._keeper.generators().values()
-        return {
+        traces: dict[object, Any] = {
             id(generator): generators.get_state(generator)
             for generator in inspection.own_generators(loader)
             if generator not in kept and not self._memory.knows(generator)
         }
+        if loader._iterator is not None and not tracked_workers(loader):
+            traces["pass"] = getattr(loader._iterator, "_sampler_iter", None)
+        return traces
 
     def _source(self, loader: Any, slot: Slot | None, phase: str) -> Source:
         kind: type[Source] = Replayed
