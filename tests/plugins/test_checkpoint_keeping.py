@@ -173,6 +173,18 @@ def test_only_what_this_run_committed_is_deleted(tmp_path):
     assert [file.read_text() for file in shelf.rglob("plot.png")] == ["mine"]
 
 
+def test_a_checkpoint_renamed_during_the_run_stays_and_makes_room(tmp_path):
+    plugins = {"checkpoint": {"every_steps": 1, "keep_last": 3}}
+    with traincore.Run(tmp_path, plugins=plugins) as run:
+        for _ in run.train(range(9)):
+            if run.step == 4:
+                run.checkpoints()[1].path.rename(tmp_path / "checkpoints/mine")
+            elif run.step == 5:
+                assert [checkpoint.step for checkpoint in run.checkpoints()] == [1, 3, 4]
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [7, 8, 9]
+    assert traincore.load(tmp_path / "checkpoints/mine").step == 2
+
+
 def checkpoints(*arguments):
     return CliRunner().invoke(main, ["checkpoints", *map(str, arguments)], catch_exceptions=False)
 

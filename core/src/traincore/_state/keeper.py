@@ -19,7 +19,7 @@ class Keeper:
     def __init__(self, state: object, plugins: Iterable[Plugin]) -> None:
         self.state = entries.check_entries(state)
         self._plugins = {p.name: p.instance for p in plugins if entries.has_state_dict(p.instance)}
-        self._learning_at_first = {k: modules.learning(m) for k, m in self._modules()}
+        self._learning_at_first = {k: modules.learning(m, {}) for k, m in self._modules()}
         self._restored_groups: dict[int, list[dict[str, Any]]] = {}  # by optimizer
         self._added: list[str] = []
         self._unclaimed: dict[str, Any] = {}  # saved from `add`, and waiting for it again
@@ -50,9 +50,7 @@ class Keeper:
             "eval_mode": {name: modules.modules_in_eval_mode(m) for name, m in self._modules()},
             # Only what changed as the script ran: the rest is the script's to choose anew.
             "requires_grad": {
-                name: dict(
-                    sorted(modules.learning(m).items() - self._learning_at_first[name].items())
-                )
+                name: modules.learning(m, unless=self._learning_at_first[name])
                 for name, m in self._modules()
             },
         }
@@ -84,7 +82,7 @@ class Keeper:
         self.state[name] = thing
         self._added.append(name)
         if isinstance(thing, nn.Module):
-            self._learning_at_first[name] = modules.learning(thing)
+            self._learning_at_first[name] = modules.learning(thing, {})
         return True
 
     def remember(self, names: Iterable[str] | None = None) -> Callable[[], None]:

@@ -56,8 +56,10 @@ def set_modes(module: nn.Module, in_eval_mode: list[str]) -> None:
         each.training = name not in names
 
 
-def learning(module: nn.Module) -> dict[str, bool]:
-    return {name: parameter.requires_grad for name, parameter in bare_parameters(module).items()}
+def learning(module: nn.Module, unless: Mapping[str, bool]) -> dict[str, bool]:
+    """Each parameter's `requires_grad`, where it is not as in `unless`."""
+    flags = ((name, each.requires_grad) for name, each in bare_parameters(module).items())
+    return {name: flag for name, flag in flags if unless.get(name) is not flag}
 
 
 def set_learning(module: nn.Module, flags: Mapping[str, bool]) -> None:

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,12 @@ import torch
 import xxhash
 
 from traincore import CheckpointError, Snapshot
-from traincore_checkpoint import _tensor_file as tensor_file
 from traincore_checkpoint._decoding import Decoder
 from traincore_checkpoint._encoding import encode
-from traincore_checkpoint._manifest import FileSum, Writers, verify
+from traincore_checkpoint._manifest import Writers, verify
 from traincore_checkpoint._shards import SHARDS, ShardReader, local_shards, shard_file
 from traincore_checkpoint._staging import Staging
-from traincore_checkpoint._tensor_file import Layout
+from traincore_checkpoint._tensor_file import TREE_KEY, TensorFile, write_live, write_staged
 
 INTERNAL_FILE = "traincore.internal.safetensors"
 
@@ -38,22 +37,19 @@ def file_names(snapshot: Snapshot) -> dict[str, str]:
 
 
 def check(snapshot: Snapshot) -> None:
-    for layout, _ in _lay_out(snapshot, 0, is_trial=True).values():
-        layout.header()
+    for file in _files(snapshot, 0, is_trial=True).values():
+        file.header()
 
 
 def staged_writers(snapshot: Snapshot, rank: int, staging: Staging) -> Writers:
     """Copy the state now. The writers may then run on any thread."""
-    files = _lay_out(snapshot, rank)
-    bodies = staging.copy({file: (layout.slots, t) for file, (layout, t) in files.items()})
-    return {
-        file: partial(_write_staged, layout, bodies[file]) for file, (layout, _) in files.items()
-    }
+    staged = staging.copy(_files(snapshot, rank))
+    return {name: partial(write_staged, *each) for name, each in staged.items()}
 
 
 def live_writers(snapshot: Snapshot, rank: int) -> Writers:
     """Writers that read the live tensors, and so must run before training goes on."""
-    return {file: partial(_write_live, *laid) for file, laid in _lay_out(snapshot, rank).items()}
+    return {name: partial(write_live, file) for name, file in _files(snapshot, rank).items()}
 
 
 def load(checkpoint: Path, meshes: Sequence[Any] = ()) -> Snapshot:
@@ -78,11 +74,11 @@ def load(checkpoint: Path, meshes: Sequence[Any] = ()) -> Snapshot:
 
 
 def read(path: Path, decoder: Decoder) -> Any:
+    # Entering a device slows every call to torch, so it is done only where it matters.
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     try:
-        with torch.device("cpu"), safetensors.safe_open(path, "pt") as file:
-            return decoder.decode(
-                json.loads(file.metadata()[tensor_file.TREE_KEY]), file.get_tensor
-            )
+        with on_cpu, safetensors.safe_open(path, "pt") as file:
+            return decoder.decode(json.loads(file.metadata()[TREE_KEY]), file.get_tensor)
     except Exception as error:
         # Its checksum was right, so this is no damage, and falling back would only hide it.
         raise CheckpointError(
@@ -90,33 +86,16 @@ def read(path: Path, decoder: Decoder) -> Any:
         ) from error
 
 
-def _lay_out(
-    snapshot: Snapshot, rank: int, *, is_trial: bool = False
-) -> dict[str, tuple[Layout, list[torch.Tensor]]]:
+def _files(snapshot: Snapshot, rank: int, *, is_trial: bool = False) -> dict[str, TensorFile]:
+    """Those that this rank writes, by name."""
     entries = {
         file: (f"state[{name!r}]", snapshot.state[name])
         for name, file in file_names(snapshot).items()
     }
     entries[INTERNAL_FILE] = "The state of a plugin or loader, at ", snapshot.internal
-    by_file, sharded = encode(entries, is_trial=is_trial)
+    files, sharded = encode(entries, is_trial=is_trial)
     if rank:
-        by_file = {}
+        files = {}
     if sharded:
-        by_file[shard_file(rank)] = local_shards(sharded)
-    files = {}
-    for file, encoded in by_file.items():
-        tensors = tensor_file.in_file_order(encoded.tensors)
-        slots = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
-        files[file] = (
-            Layout(entries.get(file, ["The sharded state"])[0], encoded.tree, slots),
-            list(tensors.values()),
-        )
-    return files
-
-
-def _write_staged(layout: Layout, body: memoryview, path: Path) -> FileSum:
-    return tensor_file.write_staged_file(path, layout.header(), body)
-
-
-def _write_live(layout: Layout, tensors: list[torch.Tensor], path: Path) -> FileSum:
-    return tensor_file.write_file(path, chain([layout.header()], tensor_file.bytes_of(tensors)))
+        files[shard_file(rank)] = local_shards(sharded)
+    return {name: file.in_file_order() for name, file in files.items()}

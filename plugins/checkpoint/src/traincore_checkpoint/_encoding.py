@@ -9,7 +9,6 @@ import collections
 import pathlib
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 
 from traincore import StateError
-from traincore_checkpoint._tensor_file import DTYPE_NAMES
+from traincore_checkpoint._tensor_file import DTYPE_NAMES, TensorFile
 
 MAX_DEPTH = 64
 _HUGE = 1 << 4096  # JSON refuses integers of many thousand digits
@@ -37,20 +36,12 @@ FACTORIES: Mapping[str, Any] = {
 Path = tuple[object, ...]
 
 
-@dataclass
-class Encoded:
-    """The contents of one file. The tensors are still the live ones."""
-
-    tree: Any = None
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-
-
 def encode(
     entries: Mapping[str, tuple[str, Any]], *, is_trial: bool = False
-) -> tuple[dict[str, Encoded], dict[str, Any]]:
+) -> tuple[dict[str, TensorFile], dict[str, Any]]:
     """Encode each file's value, which comes with the words that name it in an error.
 
-    Also returns the `DTensor`s, which the trees only refer to by key.
+    The files hold the live tensors. Also returns the `DTensor`s, to which the trees refer by key.
     """
     encoder = _Encoder(is_trial)
     files = {file: encoder.encode_file(label, value) for file, (label, value) in entries.items()}
@@ -62,21 +53,20 @@ class _Encoder:
     def __init__(self, is_trial: bool) -> None:
         self.sharded: dict[str, Any] = {}
         self._is_trial = is_trial
-        self._by_storage: dict[object, list[tuple[torch.Tensor, dict[str, Any]]]] = {}
+        self._dense: list[torch.Tensor] = []
+        self._dense_facts: list[dict[str, Any]] = []
         self._label = ""
-        self._file = Encoded()
-        self._names_by_view: dict[object, str] = {}
+        self._stored: dict[str, torch.Tensor] = {}
+        self._names_by_address: dict[int, str] = {}
 
-    def encode_file(self, label: str, value: Any) -> Encoded:
-        self._label, self._file, self._names_by_view = label, Encoded(), {}
-        self._file.tree = self._node(value, ())
-        return self._file
+    def encode_file(self, label: str, value: Any) -> TensorFile:
+        self._label, self._stored, self._names_by_address = label, {}, {}
+        return TensorFile(label, self._node(value, ()), self._stored)
 
     def note_sharing(self) -> None:
         """Tell each tensor that shares memory where in that memory it lies."""
-        for group, members in enumerate(self._by_storage.values()):
-            if len(members) == 1:
-                continue
+        for group, indices in enumerate(_sharing_memory(self._dense)):
+            members = [(self._dense[index], self._dense_facts[index]) for index in indices]
             if len({_view(tensor) for tensor, _ in members}) == 1:
                 for _, facts in members:
                     facts["same"] = group
@@ -93,9 +83,11 @@ class _Encoder:
             return value
         if len(path) > MAX_DEPTH:
             raise self._refusal(path[:8], f"it nests deeper than {MAX_DEPTH}, or contains itself")
-        name = kind.__name__
+        if kind is torch.Tensor:
+            return self._tensor(value, path, {})
         if isinstance(value, torch.Tensor):
-            return self._tensor(value, path)
+            return self._tensor_subclass(value, path)
+        name = kind.__name__
         if MAPPINGS.get(name) is kind:
             return [name, *self._items(value, path)]
         if SEQUENCES.get(name) is kind:
@@ -150,31 +142,30 @@ class _Encoder:
         data = torch.from_numpy(array.view(np.uint8) if array.nbytes else np.empty(0, np.uint8))
         return ["ndarray", description, value.shape, self._store(data, path)]
 
-    def _tensor(self, tensor: torch.Tensor, path: Path) -> Any:
-        if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
-            if self._is_trial:  # the first batch will give it a shape
-                return None
-            raise self._refusal(path, "it is a lazy parameter that no batch has reached")
+    def _tensor_subclass(self, tensor: torch.Tensor, path: Path) -> Any:
+        if type(tensor) is torch.nn.Parameter:
+            return self._tensor(tensor, path, {"parameter": True})
         if hasattr(tensor, "device_mesh"):
             return self._dtensor(tensor, path)
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if not isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
             raise self._refusal(path, f"it is a {type(tensor).__name__}")
+        if not self._is_trial:  # else the first batch will give it a shape
+            raise self._refusal(path, "it is a lazy parameter that no batch has reached")
+        return None
+
+    def _tensor(self, tensor: torch.Tensor, path: Path, facts: dict[str, Any]) -> Any:
         if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn:
             raise self._refusal(path, "it is a quantized, nested, meta or MKL-DNN tensor")
-        facts: dict[str, Any] = {}
-        if isinstance(tensor, torch.nn.Parameter):
-            facts["parameter"] = True
         if tensor.requires_grad:
             facts["requires_grad"] = tensor.is_leaf
             tensor = tensor.detach()
         if tensor.layout is not torch.strided:
             return self._sparse(tensor, path, facts)
-        tensor = (
-            tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
-        )
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
         if tensor.numel():
-            storage = tensor.device, tensor.untyped_storage().data_ptr()
-            self._by_storage.setdefault(storage, []).append((tensor, facts))
+            self._dense.append(tensor)
+            self._dense_facts.append(facts)
         if not tensor.is_contiguous():  # such as channels_last, which fused optimizers insist on
             facts["order"] = sorted(
                 range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True
@@ -206,15 +197,20 @@ class _Encoder:
         return ["sparse", str(tensor.layout), list(tensor.shape), self._nodes(parts, path), facts]
 
     def _store(self, tensor: torch.Tensor, path: Path) -> str:
+        stored = self._stored
         # Tied weights are written under each of their keys, so that the file loads on its own.
-        if len(path) > 1 and (name := self._names_by_view.get(_view(tensor))):
-            return name
-        name = ".".join(map(str, path)).encode(errors="backslashreplace").decode() or "value"
-        while name in self._file.tensors or name == "__metadata__":
-            name += "'"
-        self._file.tensors[name] = tensor
         if len(path) > 1:
-            self._names_by_view[_view(tensor)] = name
+            twin = self._names_by_address.get(tensor.data_ptr())
+            if twin and _view(stored[twin]) == _view(tensor):
+                return twin
+        name = ".".join(map(str, path)) or "value"
+        if not name.isascii():
+            name = name.encode(errors="backslashreplace").decode()
+        while name in stored or name == "__metadata__":
+            name += "'"
+        stored[name] = tensor
+        if len(path) > 1:
+            self._names_by_address[tensor.data_ptr()] = name
         return name
 
     def _refusal(self, path: Path, reason: str) -> StateError:
@@ -223,6 +219,18 @@ class _Encoder:
             f"{where} cannot be stored: {reason}. Checkpoints hold no code, so use tensors, "
             "arrays, numbers, text, bytes and the built-in containers."
         )
+
+
+def _sharing_memory(tensors: list[torch.Tensor]) -> list[list[int]]:
+    """The indices of each group of tensors that lie in one storage."""
+    # Cheaper than asking for each storage, and most tensors are ruled out by it.
+    starts = [t.data_ptr() - t.storage_offset() * t.itemsize for t in tensors]
+    counts = collections.Counter(starts)
+    groups: dict[object, list[int]] = {}
+    for index, start in enumerate(starts):
+        if counts[start] > 1:
+            groups.setdefault((tensors[index].device, start), []).append(index)
+    return [indices for indices in groups.values() if len(indices) > 1]
 
 
 def _view(tensor: torch.Tensor) -> object:

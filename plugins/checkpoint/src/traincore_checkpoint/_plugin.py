@@ -84,7 +84,7 @@ class Checkpoints:
         self._store = Store(folder, self._policy(), background=self.background, mirror=self._mirror)
         self._store.open(damaged)
         self._schedule = self._new_schedule()
-        for manifest in self._store.shelf.manifests():
+        for manifest in self._store.kept:
             self._schedule.note_saved(manifest.step, manifest.scores)
 
     @hookimpl

@@ -40,10 +40,13 @@ class Candidate(Protocol):
     def scores(self) -> Mapping[str, float]: ...
 
 
-def ranking(oldest_first: Sequence[Candidate], policy: Policy) -> list[str]:
-    """The names of those with a score, best first. Of equals, the older wins."""
-    scored = [(policy.badness(each.scores), each) for each in _one_per_step(oldest_first)]
-    return [name for *_, name in sorted((b, c.step, c.name) for b, c in scored if b is not None)]
+def ranks_of(oldest_first: Sequence[Candidate], policy: Policy) -> dict[str, int]:
+    """The rank of each that has a score, from 1 and best first. Of equals, the older wins."""
+    if policy.monitor is None:
+        return {}
+    scored = [(policy.badness(c.scores), c.step, c.name) for c in _one_per_step(oldest_first)]
+    best_first = sorted(each for each in scored if each[0] is not None)
+    return {name: rank for rank, (_, _, name) in enumerate(best_first, 1)}
 
 
 def reasons_to_keep(oldest_first: Sequence[Candidate], policy: Policy) -> dict[str, list[str]]:
@@ -53,7 +56,7 @@ def reasons_to_keep(oldest_first: Sequence[Candidate], policy: Policy) -> dict[s
     kept_by_rule = {
         "newest": names[-1:],
         "last": _final(names, policy.keep_last),
-        "best": ranking(candidates, policy)[: policy.keep_best],
+        "best": list(ranks_of(candidates, policy))[: policy.keep_best],
         "epoch": _final([each.name for each in candidates if each.ends_epoch], policy.keep_epochs),
         "milestone": [each.name for each in candidates if policy.is_milestone(each.step)],
     }

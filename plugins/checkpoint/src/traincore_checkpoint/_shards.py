@@ -14,9 +14,8 @@ import safetensors
 import torch
 
 from traincore import CheckpointError
-from traincore_checkpoint._encoding import Encoded
 from traincore_checkpoint._manifest import Manifest, verify_files
-from traincore_checkpoint._tensor_file import TREE_KEY
+from traincore_checkpoint._tensor_file import TREE_KEY, TensorFile
 
 SHARDS = "traincore.shards-"
 
@@ -25,21 +24,21 @@ def shard_file(rank: int) -> str:
     return f"{SHARDS}{rank:05d}.safetensors"
 
 
-def local_shards(sharded: Mapping[str, Any]) -> Encoded:
+def local_shards(sharded: Mapping[str, Any]) -> TensorFile:
     """This rank's shards, each with its key and offsets. Of replicas, only the first writes."""
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({key: t for key, t in sharded.items() if _is_first_replica(t)})
-    encoded = Encoded(tree={})
+    tree, tensors = {}, {}
     for index, item in enumerate(planner.create_local_plan().items):
         assert item.tensor_data is not None
         if item.tensor_data.chunk.sizes.numel():
             shard = planner.resolve_data(item)
             assert isinstance(shard, torch.Tensor)
-            encoded.tensors[str(index)] = shard
-            encoded.tree[str(index)] = [item.index.fqn, list(item.tensor_data.chunk.offsets)]
-    return encoded
+            tensors[str(index)] = shard
+            tree[str(index)] = [item.index.fqn, list(item.tensor_data.chunk.offsets)]
+    return TensorFile("The sharded state", tree, tensors)
 
 
 def _is_first_replica(tensor: Any) -> bool:

@@ -7,17 +7,16 @@ always whole. Nothing is deleted unless this run committed it.
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
 import traincore
 from traincore import Checkpoint, CheckpointError, DamagedCheckpointError
 from traincore_checkpoint._manifest import FILE_NAME, FileSum, Manifest, Writers, read_manifest
-from traincore_checkpoint._retention import Policy, ranking, reasons_to_keep
+from traincore_checkpoint._retention import Policy, ranks_of, reasons_to_keep
 
 FOLDER = "checkpoints"
 DAMAGED_FOLDER = "damaged-checkpoints"
@@ -25,7 +24,6 @@ _NAME = re.compile(r"step-(\d{8,18})(?:-epoch-(\d{4,18}))?(?:\.\d+)?")
 _UNFINISHED = re.compile(r"\.step-\d+.*")
 
 
-@lru_cache(maxsize=1 << 14)
 def place_of(name: str) -> tuple[int, int] | None:
     """Where a checkpoint's name puts it in the run, or None if it is no checkpoint's name."""
     match = _NAME.fullmatch(name)
@@ -40,19 +38,16 @@ class Shelf:
     def __init__(self, run_folder: Path) -> None:
         self.run_folder = run_folder.absolute()
         self.path = self.run_folder / FOLDER
-        self._manifests: dict[str, Manifest] = {}  # they never change
+        self._manifests: dict[str, Manifest | None] = {}  # whole ones never change
 
     def contents(self) -> dict[str, Manifest | None]:
         """This run's checkpoints by name, oldest first, with None for a damaged manifest."""
         run_id = _id_of(self.run_folder)
-        places = {name: place for name in self._names() if (place := place_of(name))}
-        found = {
-            name: self._manifest(name) for name in sorted(places, key=lambda n: (places[n], n))
-        }
-        self._manifests = {name: manifest for name, manifest in found.items() if manifest}
+        names = sorted((place, name) for name in self._names() if (place := place_of(name)))
+        self._manifests = {n: self._manifests.get(n) or self._read(n) for _, n in names}
         return {
             name: manifest
-            for name, manifest in found.items()
+            for name, manifest in self._manifests.items()
             if (
                 manifest.name == name and run_id in (None, manifest.run_id)
                 if manifest
@@ -63,25 +58,35 @@ class Shelf:
     def manifests(self) -> list[Manifest]:
         return [manifest for manifest in self.contents().values() if manifest]
 
-    def describe(self, only: str | None = None) -> list[Checkpoint]:
+    def still_there(self, manifests: Sequence[Manifest]) -> list[Manifest]:
+        """Less those that the user has moved. Far quicker than `manifests`."""
+        names = set(self._names())
+        return [manifest for manifest in manifests if manifest.name in names]
+
+    def describe(self) -> list[Checkpoint]:
         """The checkpoints, judged by the policy under which the newest was saved."""
         contents = self.contents()
         whole = [manifest for manifest in contents.values() if manifest]
         policy = whole[-1].policy if whole else Policy()
-        reasons = reasons_to_keep(whole, policy)
-        ranks = {name: rank for rank, name in enumerate(ranking(whole, policy), 1)}
+        reasons, ranks = reasons_to_keep(whole, policy), ranks_of(whole, policy)
         return [
-            Checkpoint(
-                path=self.path / name,
-                step=manifest.step if manifest else (place_of(name) or (0,))[0],
-                epoch=manifest.epoch if manifest else 0,
-                metrics=manifest.metrics if manifest else {},
-                kept_for=tuple(reasons.get(name, ())),
-                rank=ranks.get(name),
-            )
+            self.checkpoint(manifest, reasons.get(name, ()), ranks.get(name))
+            if manifest
+            else Checkpoint(path=self.path / name, step=(place_of(name) or (0,))[0])
             for name, manifest in contents.items()
-            if only in (None, name)
         ]
+
+    def checkpoint(
+        self, manifest: Manifest, kept_for: Sequence[str], rank: int | None
+    ) -> Checkpoint:
+        return Checkpoint(
+            path=self.path / manifest.name,
+            step=manifest.step,
+            epoch=manifest.epoch,
+            metrics=manifest.metrics,
+            kept_for=tuple(kept_for),
+            rank=rank,
+        )
 
     def free_name(self, name: str) -> str:
         return _unused(self.path / name).name
@@ -101,25 +106,24 @@ class Shelf:
         manifest: Manifest,
         writers: Writers,
         wait_for_the_rest: Callable[[], Mapping[str, FileSum]],
-    ) -> None:
+    ) -> Manifest:
+        """Returns the manifest with its files filled in."""
         final, partial = self.path / manifest.name, self._partial(manifest.name)
         with _naming_failures(f"Cannot save the checkpoint {final}"):
             try:
                 files = {**self.write_partial(manifest.name, writers), **wait_for_the_rest()}
                 for name in files.keys() - writers.keys():
                     (partial / name).stat()  # another machine's, if the folder is not shared
-                traincore.write_atomically(
-                    partial / FILE_NAME, replace(manifest, files=files).to_bytes()
-                )
+                manifest = replace(manifest, files=files)
+                traincore.write_atomically(partial / FILE_NAME, manifest.to_bytes())
                 partial.rename(final)
             except BaseException:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise
             traincore.sync_folder(self.path)
+        return manifest
 
-    def surplus(self, policy: Policy) -> list[Manifest]:
-        manifests = self.manifests()
-        kept = reasons_to_keep(manifests, policy)
+    def surplus(self, manifests: Sequence[Manifest], kept: Container[str]) -> list[Manifest]:
         # A link leads outside the run's folder, where nothing is ours to delete.
         return [
             m for m in manifests if m.name not in kept and not (self.path / m.name).is_symlink()
@@ -160,9 +164,9 @@ class Shelf:
         with _naming_failures(f"Cannot list {self.path}"):
             return os.listdir(self.path) if self.path.is_dir() else []  # noqa: PTH208 (speed)
 
-    def _manifest(self, name: str) -> Manifest | None:
+    def _read(self, name: str) -> Manifest | None:
         try:
-            return self._manifests.get(name) or read_manifest(self.path / name)
+            return read_manifest(self.path / name)
         except DamagedCheckpointError:
             return None
 

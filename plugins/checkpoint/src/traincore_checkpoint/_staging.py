@@ -4,10 +4,11 @@ import mmap
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
-from traincore_checkpoint._tensor_file import Slot, round_up
+from traincore_checkpoint._tensor_file import TensorFile, round_up
 
 _HEADROOM = 1 << 20  # for the position, and for what grows a little
 
@@ -18,7 +19,7 @@ class Staging:
         self._bytes = torch.empty(0, dtype=torch.uint8)
         self._is_pinned = False
         self._preparing: threading.Thread | None = None
-        self._views: dict[str, tuple[int, list[Slot], list[torch.Tensor]]] = {}
+        self._views: dict[str, tuple[int, list[torch.Tensor]]] = {}  # by file, with its start
 
     def prepare(self, size: int) -> None:
         """Get the memory ahead: a first copy into fresh pages is several times slower."""
@@ -26,24 +27,28 @@ class Staging:
             self._preparing = threading.Thread(target=self._touch, args=(size,), daemon=True)
             self._preparing.start()
 
-    def copy(
-        self, files: Mapping[str, tuple[list[Slot], list[torch.Tensor]]]
-    ) -> dict[str, memoryview]:
-        """Copy each file's tensors, back to back from a block's start, and return its bytes."""
+    def copy(self, files: Mapping[str, TensorFile]) -> dict[str, tuple[TensorFile, memoryview]]:
+        """Copy each file's tensors, back to back from a block's start.
+
+        Returns each file with the copies in place of its tensors, and their bytes.
+        """
         self._wait()
-        sizes = {file: sum(t.nbytes for t in tensors) for file, (_, tensors) in files.items()}
+        live = {name: list(file.tensors.values()) for name, file in files.items()}
+        sizes = {name: sum(t.nbytes for t in tensors) for name, tensors in live.items()}
         if (needed := sum(map(round_up, sizes.values()))) > len(self._bytes) or not self._memory:
             self._allocate(needed)
         assert self._memory is not None
-        gpus = {t.device for _, tensors in files.values() for t in tensors if t.is_cuda}
+        gpus = {t.device for tensors in live.values() for t in tensors if t.is_cuda}
         if gpus and not self._is_pinned:
             self._pin()
         staged, start = {}, 0
-        for file, (slots, tensors) in files.items():
-            for view, tensor in zip(self._views_of(file, start, slots), tensors, strict=True):
+        for name, file in files.items():
+            views = self._views_like(live[name], name, start)
+            for view, tensor in zip(views, live[name], strict=True):
                 view.copy_(tensor, non_blocking=tensor.is_cuda)
-            staged[file] = memoryview(self._memory)[start : start + sizes[file]]
-            start += round_up(sizes[file])
+            copied = replace(file, tensors=dict(zip(file.tensors, views, strict=True)))
+            staged[name] = copied, memoryview(self._memory)[start : start + sizes[name]]
+            start += round_up(sizes[name])
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
         return staged
@@ -86,13 +91,20 @@ class Staging:
         self._memory, self._is_pinned, self._views = None, False, {}
         self._bytes = torch.empty(0, dtype=torch.uint8)
 
-    def _views_of(self, file: str, start: int, slots: list[Slot]) -> list[torch.Tensor]:
+    def _views_like(self, tensors: list[torch.Tensor], file: str, start: int) -> list[torch.Tensor]:
         """Kept from save to save, because making a view costs more than copying a small tensor."""
-        if self._views.get(file, ())[:2] != (start, slots):
+        earlier_start, views = self._views.get(file, (start, []))
+        if (earlier_start, len(views)) != (start, len(tensors)) or not all(
+            map(_are_alike, views, tensors)
+        ):
             views, offset = [], start
-            for _, dtype, shape in slots:
-                end = offset + shape.numel() * dtype.itemsize
-                views.append(self._bytes[offset:end].view(dtype).view(shape))
+            for tensor in tensors:
+                end = offset + tensor.nbytes
+                views.append(self._bytes[offset:end].view(tensor.dtype).view(tensor.shape))
                 offset = end
-            self._views[file] = start, slots, views
-        return self._views[file][2]
+            self._views[file] = start, views
+        return views
+
+
+def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.dtype is other.dtype and one.shape == other.shape

@@ -11,7 +11,7 @@ from traincore import Checkpoint, CheckpointError, Snapshot
 from traincore_checkpoint import _contents as contents
 from traincore_checkpoint._manifest import FILE_NAME, FileSum, Manifest, Writers
 from traincore_checkpoint._mirror import Mirror
-from traincore_checkpoint._retention import Policy
+from traincore_checkpoint._retention import Policy, ranks_of, reasons_to_keep
 from traincore_checkpoint._shelf import Shelf, base_name
 from traincore_checkpoint._staging import Staging
 
@@ -29,14 +29,17 @@ class Store:
         self._mirror = mirror
         self.shelf = Shelf(folder)
         self.staging = Staging() if background else None
+        self.kept: list[Manifest] = []
+        """Oldest first."""
         self._policy = policy
         self._thread: threading.Thread | None = None
 
     def open(self, damaged: Sequence[Checkpoint]) -> None:
         self.shelf.set_aside(damaged)
         self.shelf.clear_unfinished()
-        if manifests := self.shelf.manifests():
-            self._rotate(manifests[-1].policy)  # finishes a rotation that a kill cut short
+        self.kept = self.shelf.manifests()
+        if self.kept:  # finish a rotation that a kill cut short
+            self._rotate(self.kept[-1].policy)
         if self._mirror is not None:
             self._mirror.start(self.shelf.run_folder)
 
@@ -110,15 +113,21 @@ class Store:
             wait_for_history()
             return {name: file for report in wait_for_shards() for name, file in report.items()}
 
-        self.shelf.commit(manifest, writers, wait_for_the_rest)
-        self._rotate(self._policy)
+        manifest = self.shelf.commit(manifest, writers, wait_for_the_rest)
+        self.kept = [*self.shelf.still_there(self.kept), manifest]
+        reasons = self._rotate(self._policy)
         if self._mirror is not None:
             self._mirror.notify()
-        return self.shelf.describe(only=manifest.name)[0]
+        rank = ranks_of(self.kept, self._policy).get(manifest.name)
+        return self.shelf.checkpoint(manifest, reasons[manifest.name], rank)
 
-    def _rotate(self, policy: Policy) -> None:
-        for manifest in self.shelf.surplus(policy):
+    def _rotate(self, policy: Policy) -> dict[str, list[str]]:
+        """Returns why the others stay."""
+        reasons = reasons_to_keep(self.kept, policy)
+        for manifest in self.shelf.surplus(self.kept, reasons):
             self.shelf.delete(manifest)
+        self.kept = [manifest for manifest in self.kept if manifest.name in reasons]
+        return reasons
 
 
 def load(path: Path, meshes: Sequence[Any]) -> Snapshot:

@@ -13,9 +13,10 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import xxhash
@@ -46,30 +47,33 @@ DTYPE_NAMES = {
 }
 _WORTH_DIRECT = 1 << 20
 _WRITE_CHUNK = 64 << 20
-
-Slot = tuple[str, torch.dtype, torch.Size]
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What a file holds, in order, with no reference to the live tensors."""
+class TensorFile:
+    """What one file holds."""
 
     label: str
+    """Names it in an error."""
     tree: Any
-    slots: list[Slot]
+    tensors: Mapping[str, torch.Tensor]
+
+    def in_file_order(self) -> Self:
+        """Widest elements first: the format allows no gaps, and this keeps each one aligned."""
+        names = sorted(self.tensors, key=lambda name: -self.tensors[name].itemsize)
+        return replace(self, tensors={name: self.tensors[name] for name in names})
 
     def header(self) -> bytes:
-        tree = json.dumps(self.tree, separators=(",", ":"))
-        fields: dict[str, Any] = {"__metadata__": {"format": "pt", TREE_KEY: tree}}
-        end = 0
-        for name, dtype, shape in self.slots:
-            start, end = end, end + shape.numel() * dtype.itemsize
-            fields[name] = {
-                "dtype": DTYPE_NAMES[dtype],
-                "shape": shape,
-                "data_offsets": [start, end],
-            }
-        text = json.dumps(fields, separators=(",", ":")).encode()
+        # As text at once: a dict for each of 10,000 tensors set off a full garbage collection.
+        metadata = {"format": "pt", TREE_KEY: _compact(self.tree)}
+        fields, end = [f'"__metadata__":{_compact(metadata)}'], 0
+        for name, tensor in self.tensors.items():
+            start, end = end, end + tensor.nbytes
+            dtype, shape = DTYPE_NAMES[tensor.dtype], ",".join(map(str, tensor.shape))
+            place = f'"dtype":"{dtype}","shape":[{shape}],"data_offsets":[{start},{end}]'
+            fields.append(f"{_compact(name)}:{{{place}}}")
+        text = f"{{{','.join(fields)}}}".encode()
         text = text.ljust(round_up(8 + len(text)) - 8)  # so that the tensors start on a block
         if len(text) > MAX_HEADER:
             raise StateError(
@@ -83,12 +87,11 @@ def round_up(size: int) -> int:
     return -(-size // BLOCK) * BLOCK
 
 
-def in_file_order(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Widest elements first: the format allows no gaps, and this keeps each one aligned."""
-    return dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+def write_live(file: TensorFile, path: Path) -> FileSum:
+    return write_file(path, chain([file.header()], _bytes_of(file.tensors.values())))
 
 
-def bytes_of(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
+def _bytes_of(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
     """Each tensor's bytes, copying one at a time and only where it must."""
     for tensor in tensors:
         if tensor.numel():
@@ -107,8 +110,9 @@ def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> FileSum:
     return FileSum(size, digest.hexdigest())
 
 
-def write_staged_file(path: Path, header: bytes, body: memoryview) -> FileSum:
+def write_staged(staged: TensorFile, body: memoryview, path: Path) -> FileSum:
     """Write past the page cache where the filesystem can. `body` must start on a block."""
+    header = staged.header()
     if len(body) < _WORTH_DIRECT:
         return write_file(path, (header, body))
     digest = xxhash.xxh3_64(header)

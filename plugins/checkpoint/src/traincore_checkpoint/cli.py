@@ -11,6 +11,7 @@ import click
 import traincore
 from traincore import Checkpoint, ConfigError, DamagedCheckpointError
 from traincore_checkpoint._manifest import read_manifest, spell_out, verify
+from traincore_checkpoint._retention import Policy, reasons_to_keep
 from traincore_checkpoint._shelf import FOLDER, Shelf
 
 _METRICS_SHOWN = 4
@@ -102,7 +103,8 @@ def prune_command(run: Path, dry_run: bool, **rules: int | None) -> None:
     changes: dict[str, Any] = {name: value for name, value in rules.items() if value is not None}
     with nullcontext() if dry_run else traincore.lock_run(run):
         manifests = shelf.manifests()
-        surplus = shelf.surplus(replace(manifests[-1].policy, **changes)) if manifests else []
+        policy = replace(manifests[-1].policy if manifests else Policy(), **changes)
+        surplus = shelf.surplus(manifests, reasons_to_keep(manifests, policy))
         if surplus:  # the newest must be worth keeping before the others go
             verify(shelf.path / list(shelf.contents())[-1])
         names = [*(path.name for path in shelf.unfinished()), *(each.name for each in surplus)]
