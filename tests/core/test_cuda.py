@@ -48,4 +48,4 @@ def test_a_resume_restores_the_devices_generator_and_tensors(tmp_path):
 def test_the_staging_buffer_is_pinned(tmp_path):
     with Run(tmp_path, state={"model": nn.Linear(600, 600).cuda()}, plugins=["checkpoint"]) as run:
         list(run.train([0]))
-        assert run.plugins["checkpoint"]._store.staging._bytes.is_pinned()
+        assert run.plugins["checkpoint"]._store._staging._bytes.is_pinned()

@@ -278,7 +278,7 @@ def test_a_thousand_names_one_by_one_share_copies_of_the_file(tmp_path, monkeypa
 
 def test_a_resume_does_not_spell_the_old_rows_again(tmp_path):
     attempt = Attempt(tmp_path).log(*[{"loss": 0.5}] * 60_000).log({"superseded": 1})
-    attempt.sink.flush_sink()
+    attempt.log(*[{"loss": 0.5}] * 20_000).sink.flush_sink()
     attempt.log({"loss": 1.0}).kill()
     with mock.patch.object(
         _layout.Layout, "rows", autospec=True, side_effect=_layout.Layout.rows

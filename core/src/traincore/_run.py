@@ -163,7 +163,10 @@ class Run:
 
     def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
         """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now."""
-        self._loop().recorder.log(values, weight)
+        loop = self._open_loop
+        if loop is None or loop.nesting.has_left_frames:  # else a step is spared the call
+            loop = self._loop()
+        loop.recorder.log(values, weight)
 
     def on(self, event: str, *, every: int = 1) -> Callable[[Function], Function]:
         """Make a function a control hook, as in `@run.on("step_end", every=100)`.

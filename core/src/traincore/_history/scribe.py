@@ -121,7 +121,10 @@ class Scribe:
                     progress = None  # it may be about that pass
             elif isinstance(item, Future):
                 self._guarded(self._journal.sync)
-                item.set_exception(self._error) if self._error else item.set_result(None)
+                if self._error is None:
+                    item.set_result(None)
+                else:
+                    item.set_exception(self._error)
         self._guarded(self._record, fields)
         if progress is not None:
             self._sinks.put_event(progress)
@@ -144,7 +147,8 @@ class Scribe:
             self._written = number
             self._journal.append(records)
             self._sinks.put_records(records, media)
-            self._sinks.wake()
+            if len(records) == _FRAME_RECORDS:  # else the drain is about to end, and wakes them
+                self._sinks.wake()
 
     def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
         """After a failure only events get through, and the run fails at its next boundary."""

@@ -114,10 +114,10 @@ class Loop:
                 source = self.feeder.start(loader, name)
             for batch in source.batches() if source else without_persistence(loader):
                 current.batch = current.done
-                hooks.on_batch_start(run=run, batch=batch)
+                hooks.on_batch_start(run, batch)
                 yield batch
                 self.nesting.return_to(frame)
-                hooks.on_batch_end(run=run, batch=batch)
+                hooks.on_batch_end(run, batch)
                 outputs.clear()
                 current.done += 1
         end()
@@ -154,19 +154,19 @@ class Loop:
                     position.step += 1
                     position.steps_begun += 1
                     if hooks.watches_batches:
-                        hooks.on_step_start(run=run)
+                        hooks.on_step_start(run)
                 if hooks.watches_batches:
-                    hooks.on_batch_start(run=run, batch=batch)
+                    hooks.on_batch_start(run, batch)
                 yield batch
                 if not frames or frames[-1] is not frame:
                     self.nesting.return_to(frame)
                 if hooks.watches_batches:
-                    hooks.on_batch_end(run=run, batch=batch)
+                    hooks.on_batch_end(run, batch)
                 outputs.clear()
                 current.done += 1
                 if left_in_group:
                     continue
-                hooks.on_step_end(run=run, metrics=PhaseMetrics("train", recorder.training.entries))
+                hooks.on_step_end(run, PhaseMetrics("train", recorder.training.entries))
                 if frames[-1] is not frame:
                     self.nesting.return_to(frame)
                 recorder.end_step()

@@ -63,8 +63,10 @@ class ProgressWatch:
         self._reported: tuple[Pass, int] | None = None
 
     def __call__(self) -> Progress | None:
-        for current in self._position.passes[-1:]:
-            if current.done and (current, current.done) != self._reported:
-                self._reported = current, current.done
-                return self._position.news(Progress, current)
-        return None
+        passes = self._position.passes
+        if not passes or not (current := passes[-1]).done:
+            return None
+        if (current, current.done) == self._reported:
+            return None
+        self._reported = current, current.done
+        return self._position.news(Progress, current)

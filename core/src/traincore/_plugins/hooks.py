@@ -18,13 +18,15 @@ from traincore._plugins.hookspecs import (
 )
 from traincore._plugins.plugin import Manager, Plugin
 
-_COUNTED_IN_STEPS = ("on_step_", "on_batch_", "on_evaluation_")
+_HOT = ("on_step_", "on_batch_")
+_COUNTED_IN_STEPS = (*_HOT, "on_evaluation_")
 
 
 class Hooks(ControlHooks, StoreHooks, SinkHooks):
-    """Each specification's method calls its implementations. Pass arguments by name.
+    """Each specification's method calls its implementations.
 
-    A hook that nobody implements is the specification's own empty method.
+    Pass arguments by name, but by position to the hooks of steps and batches. A hook that nobody
+    implements is the specification's own empty method.
     """
 
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
@@ -39,28 +41,29 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
 
     def _connect(self) -> None:
         manager = Manager()
-        for index, plugin in reversed(
-            list(enumerate(self._plugins))
-        ):  # pluggy calls the last first
+        last_first = reversed(list(enumerate(self._plugins)))  # as pluggy calls the last first
+        for index, plugin in last_first:
             manager.register(plugin.instance, f"{plugin.name} ({index})")
         for hook in FAMILY_OF_HOOK:
             caller = getattr(manager.hook, hook)
-            if implementations := caller.get_hookimpls():
-                is_simple = not any(
-                    i.wrapper or i.hookwrapper or i.kwargnames for i in implementations
-                )
+            if caller.get_hookimpls():
                 self.watches_batches |= hook.startswith(("on_step_start", "on_batch_"))
-                is_hot = hook.startswith(("on_step_", "on_batch_"))
-                setattr(self, hook, _direct(implementations) if is_simple and is_hot else caller)
+                setattr(self, hook, _by_position(caller) if hook.startswith(_HOT) else caller)
 
 
-def _direct(implementations: list[pluggy.HookImpl]) -> Callable[..., None]:
+def _by_position(caller: pluggy.HookCaller) -> Callable[..., object]:
     """Pluggy's order, without its layers: just after a real step they cost 30 microseconds."""
-    calls = [(each.function, each.argnames) for each in reversed(implementations)]
+    assert caller.spec is not None
+    offered, implementations = caller.spec.argnames, caller.get_hookimpls()[::-1]
+    if any(each.wrapper or each.hookwrapper or each.kwargnames for each in implementations):
+        return lambda *values: caller(**dict(zip(offered, values, strict=True)))
+    if [each.argnames for each in implementations] == [offered]:
+        return implementations[0].function
+    calls = [(each.function, [*map(offered.index, each.argnames)]) for each in implementations]
 
-    def call(**arguments: object) -> None:
-        for function, names in calls:
-            function(*map(arguments.__getitem__, names))
+    def call(*values: object) -> None:
+        for function, places in calls:
+            function(*map(values.__getitem__, places))
 
     return call
 

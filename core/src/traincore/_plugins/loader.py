@@ -30,8 +30,9 @@ def load_plugins(
     known = {*catalog.names, *FIRST_PARTY, *named}
     config.check_environment(known)
     for source, names in (("TRAINCORE_DISABLE", disabled), ("The config file", from_file)):
-        for name in set(names) - known:
-            raise ConfigError(f"{source} names {name!r}. {catalog.explain_missing(name)}")
+        for name in names:
+            if name not in known:
+                raise ConfigError(f"{source} names {name!r}. {catalog.explain_missing(name)}")
     for name in from_file:
         if name not in named and name not in disabled:
             warn(f"the config file has options for {name!r}, which is off. Name it to turn it on.")

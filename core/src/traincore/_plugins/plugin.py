@@ -35,7 +35,9 @@ class Manager(pluggy.PluginManager):
 
     def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
         # `validate` is called directly, but authors naturally mark it like the rest.
-        return None if name == "validate" else super().parse_hookimpl_opts(plugin, name)
+        if name == "validate" or name.startswith("__"):
+            return None
+        return super().parse_hookimpl_opts(plugin, name)
 
 
 def check_plugin(name: str, instance: object, origin: str | None = None) -> Plugin:

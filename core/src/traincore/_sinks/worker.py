@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,6 @@ from typing import TypeVar
 
 from traincore._errors import HistoryError
 from traincore._events import Event, Outcome
-from traincore._files import write_atomically
 from traincore._history.lineage import Span, lineage, shared_length
 from traincore._history.reader import Reader
 from traincore._messages import describe, warn
@@ -24,6 +24,7 @@ from traincore._sinks.info import SinkInfo
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 30.0
 _FLUSH_INTERVAL = 1.0
+_CURSOR_SIZE = 48
 _EVENT_TRIES = 5
 _CLOSING_TRIES = 3
 _SHARE_KEPT_FOR_CLOSING = 0.25  # of the deadline, so that a slow sink still hears the outcome
@@ -174,9 +175,14 @@ class Worker:
 
     def _write_cursor(self) -> None:
         if self._time_left() != 0:
-            cursor = json.dumps([self._info.attempt, self._delivered]).encode()
+            cursor = json.dumps([self._info.attempt, self._delivered]).ljust(_CURSOR_SIZE)
             with suppress(OSError):  # a stale cursor only means that records are sent again
-                write_atomically(self._cursor_file, cursor, durable=False)
+                # One small write in place: a kill cannot tear it, and a rename costs far more.
+                descriptor = os.open(self._cursor_file, os.O_WRONLY | os.O_CREAT, 0o666)
+                try:
+                    os.write(descriptor, cursor.encode())
+                finally:
+                    os.close(descriptor)
 
     def _read_cursor(self) -> int:
         try:

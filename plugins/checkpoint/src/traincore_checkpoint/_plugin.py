@@ -1,12 +1,12 @@
 """The `checkpoint` plugin: its options, and the hooks that tie its parts to a run."""
 
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import traincore
@@ -115,7 +115,7 @@ class Checkpoints:
             self._store = Store(run.folder, self._policy(), background=self.background, mirror=None)
             self._schedule = replace(self._new_schedule(), every_seconds=None)
         self._monitor = None if run.rank else self.monitor
-        self._has_stepped = bool(run.rank)
+        self._next_look: float = 0  # before this step, only the clock can call for a save
         self._epoch_began_at = run.step
         self._score_before_hooks: float | None = None
         self._monitors_steps = (self._monitor or "").startswith("train/")
@@ -129,10 +129,11 @@ class Checkpoints:
 
     @hookimpl
     def on_step_end(self, run: Run, metrics: Mapping[str, float]) -> None:
-        if not self._has_stepped:  # only now does the optimizer have its state
-            self._has_stepped = True
-            if self._store.staging is not None:
-                self._store.staging.prepare(_tensor_bytes(run.state))
+        if run.step < self._next_look and time.monotonic() < self._schedule.due_at:
+            return
+        if not self._next_look and not run.rank:  # only now does the optimizer have its state
+            self._store.prepare(run.state)
+        self._next_look = run.step if self._monitors_steps else self._schedule.next_due(run.step)
         if self._schedule.is_due_after_step(run.step):
             run.request_checkpoint(on_all_ranks=True)
         elif self._schedule.is_due_by_clock():
@@ -195,14 +196,3 @@ class Checkpoints:
             f"The checkpoint plugin monitors {self.monitor!r}, which was never logged. "
             f"Log it, or choose among: {', '.join(run.metrics) or 'nothing so far'}."
         )
-
-
-def _tensor_bytes(state: Mapping[str, Any]) -> int:
-    def size(value: Any, depth: int) -> int:
-        if isinstance(value, torch.Tensor):
-            is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-            return value.nbytes if is_plain and value.layout is torch.strided else 0
-        inner = value.values() if isinstance(value, dict) and depth < 4 else ()
-        return sum(size(each, depth + 1) for each in inner)
-
-    return sum(size(t.state_dict() if hasattr(t, "state_dict") else t, 0) for t in state.values())

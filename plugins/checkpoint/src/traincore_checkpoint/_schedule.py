@@ -16,20 +16,24 @@ class Schedule:
     every_seconds: float | None
     best: dict[int, float] = field(default_factory=dict)
     """The badness of the best checkpoints, by step."""
-    _due_at: float = math.inf
+    due_at: float = math.inf
 
     def __post_init__(self) -> None:
         self._restart_clock()
 
     def is_due_after_step(self, step: int) -> bool:
-        by_steps = self.every_steps is not None and step % self.every_steps == 0
-        return by_steps or self.policy.is_milestone(step)
+        return self.next_due(step - 1) == step
+
+    def next_due(self, step: int) -> float:
+        """The first later step at which a save is due, whatever the clock says."""
+        periods = filter(None, (self.every_steps, self.policy.keep_every_steps))
+        return min(((step // period + 1) * period for period in periods), default=math.inf)
 
     def is_due_after_epoch(self, epoch: int) -> bool:
         return self.every_epochs is not None and (epoch + 1) % self.every_epochs == 0
 
     def is_due_by_clock(self) -> bool:
-        return time.monotonic() >= self._due_at
+        return time.monotonic() >= self.due_at
 
     def enters_best(self, step: int, scores: Mapping[str, float]) -> bool:
         badness = self.policy.badness(scores)
@@ -46,7 +50,7 @@ class Schedule:
             self.best = dict(ranked[: self.policy.keep_best])
 
     def _restart_clock(self) -> None:
-        self._due_at = time.monotonic() + (self.every_seconds or math.inf)
+        self.due_at = time.monotonic() + (self.every_seconds or math.inf)
 
 
 @dataclass

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -21,8 +22,10 @@ class Staging:
         self._preparing: threading.Thread | None = None
         self._views: dict[str, tuple[int, list[torch.Tensor]]] = {}  # by file, with its start
 
-    def prepare(self, size: int) -> None:
+    def prepare(self, state: Mapping[str, Any]) -> None:
         """Get the memory ahead: a first copy into fresh pages is several times slower."""
+        contents = (t.state_dict() if hasattr(t, "state_dict") else t for t in state.values())
+        size = sum(map(_tensor_bytes, contents))
         if self._preparing is None and self._memory is None and size > _HEADROOM:
             self._preparing = threading.Thread(target=self._touch, args=(size,), daemon=True)
             self._preparing.start()
@@ -104,6 +107,14 @@ class Staging:
                 offset = end
             self._views[file] = start, views
         return views
+
+
+def _tensor_bytes(value: object, depth: int = 0) -> int:
+    if isinstance(value, torch.Tensor):
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+        return value.nbytes if is_plain and value.layout is torch.strided else 0
+    inner = value.values() if isinstance(value, dict) and depth < 4 else ()
+    return sum(_tensor_bytes(each, depth + 1) for each in inner)
 
 
 def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:

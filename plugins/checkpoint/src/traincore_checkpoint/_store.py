@@ -28,7 +28,7 @@ class Store:
     ) -> None:
         self._mirror = mirror
         self.shelf = Shelf(folder)
-        self.staging = Staging() if background else None
+        self._staging = Staging() if background else None
         self.kept: list[Manifest] = []
         """Oldest first."""
         self._policy = policy
@@ -42,6 +42,10 @@ class Store:
             self._rotate(self.kept[-1].policy)
         if self._mirror is not None:
             self._mirror.start(self.shelf.run_folder)
+
+    def prepare(self, state: Mapping[str, Any]) -> None:
+        if self._staging is not None:
+            self._staging.prepare(state)
 
     def save(
         self, snapshot: Snapshot, scores: Mapping[str, float]
@@ -76,16 +80,16 @@ class Store:
             self._thread.join()
 
     def close(self, timeout: float) -> None:
-        if self.staging is not None:
-            self.staging.release()
+        if self._staging is not None:
+            self._staging.release()
         if self._mirror is not None:
             self._mirror.close(timeout)
 
     def _write(self, snapshot: Snapshot, rank: int, work: Callable[[Writers], T]) -> T | Future[T]:
-        if self.staging is None:
+        if self._staging is None:
             return work(contents.live_writers(snapshot, rank))
         done: Future[T] = Future()
-        writers = contents.staged_writers(snapshot, rank, self.staging)
+        writers = contents.staged_writers(snapshot, rank, self._staging)
 
         def work_in_background() -> None:
             try:

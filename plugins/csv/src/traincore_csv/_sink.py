@@ -21,6 +21,7 @@ from traincore_csv._receipt import Receipt
 _LARGE = 1 << 20
 _PAUSE_FACTOR = 10
 _BATCH = 2000
+_UNRECEIPTED = 1 << 18  # bytes of rows that a resume may have to check against the journal
 
 
 @dataclass(kw_only=True)
@@ -37,7 +38,6 @@ class Csv:
         self._columns = dict(self._file.receipt.columns)
         self._taken = self._file.receipt.last
         self._next_copy = 0.0
-        self._saved: Receipt | None = None
         self._save_receipt()
         return self._taken
 
@@ -50,7 +50,8 @@ class Csv:
     @hookimpl
     def flush_sink(self) -> None:
         self._update()
-        self._save_receipt()
+        if self._file.receipt.size > self._receipted + _UNRECEIPTED:
+            self._save_receipt()
 
     @hookimpl
     def close_sink(self) -> None:
@@ -93,6 +94,7 @@ class Csv:
             if file.path.exists():
                 keep_aside(file.path)
             file.rewrite(self._columns, 0)
+            self._save_receipt()
         elif widening:
             file.rewrite(self._columns, file.receipt.last)
             self._next_copy = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
@@ -105,6 +107,5 @@ class Csv:
             file.append(batch)
 
     def _save_receipt(self) -> None:
-        if self._saved is not self._file.receipt:
-            self._file.receipt.save(self._receipt_path)
-            self._saved = self._file.receipt
+        self._file.receipt.save(self._receipt_path)
+        self._receipted = self._file.receipt.size
