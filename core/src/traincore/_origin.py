@@ -54,8 +54,8 @@ class Finder:
             snapshot = self.store.load_checkpoint(path=path, meshes=self.meshes)
         except DamagedCheckpointError as error:
             damage = str(error)
-        for found in filter(None, self.team.exchange(_PLACE, damage)):
-            raise DamagedCheckpointError(found)
+        if damage := next(filter(None, self.team.exchange(_PLACE, damage)), None):
+            raise DamagedCheckpointError(damage)
         if not isinstance(snapshot, Snapshot):
             raise CheckpointError(f"The store's load_checkpoint must return a Snapshot for {path}.")
         if (version := snapshot.internal.get("version")) != INTERNAL_VERSION:

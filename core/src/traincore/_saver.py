@@ -119,13 +119,22 @@ class Saver:
 
 def _when_done(work: Future[T] | T, succeed: Callable[[T], None], failing: Future[Any]) -> None:
     def tell(done: Future[T]) -> None:
-        _settle(failing, done.exception()) if done.exception() else succeed(done.result())
+        if error := done.exception():
+            _settle(failing, error)
+        else:
+            succeed(done.result())
 
-    work.add_done_callback(tell) if isinstance(work, Future) else succeed(work)
+    if isinstance(work, Future):
+        work.add_done_callback(tell)
+    else:
+        succeed(work)
 
 
 def _settle(future: Future[Any] | None, result: object) -> None:
-    if future is not None:
-        with suppress(InvalidStateError):  # the first news stands
-            is_error = isinstance(result, BaseException)
-            future.set_exception(result) if is_error else future.set_result(result)  # type: ignore[arg-type]
+    if future is None:
+        return
+    with suppress(InvalidStateError):  # the first news stands
+        if isinstance(result, BaseException):
+            future.set_exception(result)
+        else:
+            future.set_result(result)

@@ -1,6 +1,7 @@
 """On rank 0: making one stream of records out of every rank's."""
 
 from collections.abc import Callable, Iterable
+from typing import Final
 
 from traincore._events import Event
 from traincore._history.draft import Draft
@@ -8,6 +9,9 @@ from traincore._loop.values import resolve
 
 Item = tuple[int, Draft | Event]
 """A draft or event, with the beat in which it was made. See `Ranks` for beats."""
+
+_PHASE: Final = 3  # places in a draft
+_ENTRIES: Final = 4
 
 
 def portable(draft: Draft) -> Draft:
@@ -32,7 +36,10 @@ class Collator:
         for beat in sorted(beat for beat in self._by_beat if beat < before):
             by_rank = self._by_beat.pop(beat)
             for item in _merged([by_rank[rank] for rank in sorted(by_rank)]):
-                self._announce(item) if isinstance(item, Event) else self._write(item)
+                if isinstance(item, Event):
+                    self._announce(item)
+                else:
+                    self._write(item)
 
 
 def _merged(streams: list[list[Draft | Event]]) -> list[Draft | Event]:
@@ -42,13 +49,14 @@ def _merged(streams: list[list[Draft | Event]]) -> list[Draft | Event]:
     for stream in streams:
         counts = {"train": 0, "run": 0}
         for item in stream:
-            if isinstance(item, Event) or item[3] not in counts:
+            if isinstance(item, Event) or (phase := item[_PHASE]) not in counts:
                 merged.append(item)
                 continue
-            counts[item[3]] += 1
-            place = places.setdefault((item[3], counts[item[3]]), len(merged))
+            counts[phase] += 1
+            place = places.setdefault((phase, counts[phase]), len(merged))
             if place == len(merged):
                 merged.append(item)
             elif not isinstance(first := merged[place], Event):
-                merged[place] = (*first[:4], first[4] + item[4], first[5])
+                step, epoch, time, _, entries, media = first
+                merged[place] = step, epoch, time, phase, entries + item[_ENTRIES], media
     return merged
