@@ -95,6 +95,15 @@ def test_a_killed_run_resumes_exactly_on_every_rank(size, job, tmp_path):
     assert timeless_csv(tmp_path / "a") == timeless_csv(tmp_path / "b")
 
 
+def test_with_no_shared_filesystem_ranks_train_and_save(tmp_path):
+    expected = results(run_ranks(2, ranks.on_its_own_disk, tmp_path, Parallel()))
+    assert [disk.name for disk in tmp_path.iterdir()] == ["disk of rank 0"]
+    assert (
+        results(run_ranks(2, parallel_training, tmp_path / "disk of rank 0", Parallel()))
+        == expected
+    )
+
+
 def test_a_ranks_own_weights_are_saved_and_it_may_exit_early(tmp_path):
     results(run_ranks(2, ranks.own_tables, tmp_path, 2))
     children = run_ranks(2, ranks.own_tables, tmp_path, None)

@@ -106,6 +106,10 @@ def parallel_training(rank, folder, job):
     return whole(model.state_dict()), whole(optimizer.state_dict()["state"]), totals
 
 
+def on_its_own_disk(rank, folder, job):
+    return parallel_training(rank, folder / f"disk of rank {rank}", job)
+
+
 def uneven_logging(rank, folder):
     import torchmetrics  # slow, and the other jobs need none
 
