@@ -3,6 +3,7 @@ import json
 import os
 import random
 import threading
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,8 @@ import traincore
 from support.processes import wait_until
 from support.recording import Sink, rows
 from traincore import HistoryError, Run
+from traincore._history import frames
+from traincore._history.writer import Journal
 
 
 def write_run(folder, steps=6, stop_at=None):
@@ -41,6 +44,22 @@ def test_a_resume_cuts_by_record_and_keeps_what_it_cut(tmp_path):
     assert now == [("train", 1), ("train", 1), ("val", 2), ("epoch", 1)]
     assert traincore.history(tmp_path, attempt=1)[-1].values == {"x": 1}
     assert [r.number for r in traincore.iter_history(tmp_path, after=1, until=3)] == [2, 3]
+
+
+def test_a_range_of_a_long_journal_is_found_without_reading_up_to_it(tmp_path, monkeypatch):
+    journal, chance, records = Journal(tmp_path, 1, []), random.Random(0), []
+    while len(records) < 50_000:
+        count = chance.choice([1, 1, 1, 2, 5, 1000 if chance.random() < 0.01 else 3])
+        numbers = range(len(records) + 1, len(records) + 1 + count)
+        records += [traincore.Record(n, n, 0, 0.0, "train", {"x": n / 3}) for n in numbers]
+        journal.append(records[-count:])
+    journal.close()
+    monkeypatch.setattr(frames, "Frame", heads := mock.Mock(wraps=frames.Frame))
+    for after in [0, len(records) - 1, len(records), *chance.sample(range(len(records)), 20)]:
+        heads.reset_mock()
+        found = traincore.iter_history(tmp_path, after=after, until=after + 3)
+        assert list(found) == records[after : after + 3]
+        assert heads.call_count < 700  # of many thousands
 
 
 def test_logs_without_a_checkpoint_start_again_and_stay_readable(tmp_path, caplog):

@@ -87,16 +87,17 @@ def load(
 
 
 def _store_for(path: Path, store: object) -> Hooks:
+    catalog = Catalog()
     if store is None:
         runs = filter(None, map(read_run_file, (path, *path.parents[:2])))
         store = next((run.store for run in runs), None) or _DEFAULT_STORE
-        if store not in (*Catalog().names, _DEFAULT_STORE):
+        if store not in (*catalog.names, _DEFAULT_STORE):
             raise ConfigError(
                 f"{path} was saved by the store {store!r}, which is not installed under that name. "
                 "Install it, or pass an instance of it as store=."
             )
     if isinstance(store, str):
-        plugin = build_plugin(Catalog().find(store), {}, {})
+        plugin = build_plugin(catalog.find(store), {}, {})
     else:
         plugin = check_plugin(type(store).__name__, store)
     if not plugin.is_in("store"):

@@ -5,6 +5,7 @@ most of what a text journal costs.
 """
 
 import json
+import os
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,19 @@ def scan(file: BinaryIO, offset: int) -> Iterator[Frame]:
             chunk = file.read(_SEARCH_CHUNK + len(_MARK))
             found = chunk.find(_MARK)
             offset += 1 + (found if found >= 0 else _SEARCH_CHUNK)
+
+
+def skip_to(file: BinaryIO, number: int) -> int:
+    """An offset shortly before the frame with that record. A week of training makes 600,000."""
+    offset, end = 0, file.seek(0, os.SEEK_END)
+    while end - offset > _SEARCH_CHUNK:
+        middle = (offset + end) // 2
+        frame = next(scan(file, middle), None)
+        if frame is not None and frame.first + frame.records <= number:
+            offset = frame.end
+        else:
+            end = middle
+    return offset
 
 
 def decode(file: BinaryIO, frame: Frame, skip_train: bool = False) -> list[Record] | None:

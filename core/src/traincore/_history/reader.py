@@ -44,13 +44,12 @@ def iter_history(
 
 
 class Reader:
-    """Reads ranges of one history. Successive ranges cost no more than one long one."""
+    """Reads ranges of one history. A range costs the same wherever it begins."""
 
     def __init__(self, run_folder: Path, spans: list[Span], skip_train: bool = False) -> None:
         self._skip_train = skip_train
         self._folder = run_folder
         self._spans = spans
-        self._bookmarks: dict[int, tuple[int, int]] = {}  # by attempt: a number and its offset
 
     def read(self, after: int, until: int) -> Iterator[Record]:
         for attempt, last in self._spans:
@@ -64,13 +63,10 @@ class Reader:
 
     def _read_file(self, attempt: int, after: int, last: int) -> Iterator[Record]:
         path = journal_file(self._folder, attempt)
-        number, offset = self._bookmarks.get(attempt, (0, 0))
-        offset = offset if number <= after else 0
         with suppress(FileNotFoundError), path.open("rb") as file:
-            for frame in frames.scan(file, offset):
+            for frame in frames.scan(file, frames.skip_to(file, after + 1)):
                 final = frame.first + frame.records - 1
                 if final <= min(after, last):
-                    self._bookmarks[attempt] = final, frame.end
                     continue
                 if frame.first > last:
                     break

@@ -19,10 +19,11 @@ def frame(payload: bytes) -> bytes:
     return _head(len(payload)) + payload + _checksum(payload)
 
 
-def read_frames(path: Path) -> Iterator[tuple[bytes, int]]:
+def read_frames(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
     """Yield each payload and the offset of its frame's end, up to the first torn or damaged one."""
-    size, end = path.stat().st_size, 0
+    size, end = path.stat().st_size, start
     with path.open("rb") as file:
+        file.seek(start)
         while len(head := file.read(_HEAD.size)) == _HEAD.size:
             length = _HEAD.unpack(head)[0]
             end += _HEAD.size + length + _TAIL.size

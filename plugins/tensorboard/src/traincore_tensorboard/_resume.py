@@ -4,8 +4,8 @@ TensorBoard's default reader ignores the event that marks a restart, so supersed
 out of the old files. Readers that are already running have seen them, and do need that event. It
 drops whole steps, while a resume may cut inside one, so the last kept step moves to the new file.
 
-Nothing is noted elsewhere: an event is kept if the history has its record. So after a kill at any
-point here, or damage to a file, the next attempt mends what it finds.
+An event is kept if the history has its record. So after a kill at any point here, or damage to a
+file, the next attempt mends what it finds.
 """
 
 import os
@@ -18,6 +18,7 @@ from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-unty
 
 from traincore import Record, SinkInfo
 from traincore_tensorboard._frames import read_frames
+from traincore_tensorboard._landmarks import Landmark, Trail, intact_landmarks
 from traincore_tensorboard._summaries import encode_start
 
 # Readers take files in the order of their names, so these are counted, and not named by the clock.
@@ -36,10 +37,14 @@ class LastStep(NamedTuple):
     end: int = 0
 
 
-def start_file(folder: Path, info: SinkInfo) -> tuple[Path, int]:
-    """Return a new file to append to, and the number of the last record that is already there."""
+def start_file(folder: Path, info: SinkInfo) -> tuple[Path, LastStep, Trail]:
+    """Return a new file to append to, and how far the files already go."""
     old = sorted(folder.glob(_FILE_NAME.format("[0-9]" * _DIGITS)))
-    last = _find_last_step(old, info.history())
+    notes = info.folder / "landmarks"
+    landmarks = intact_landmarks(notes, old, info.cut)
+    # One that no event of the history follows is of no use, so the one before is tried.
+    while not (last := _find_last_step(old, landmarks[-1], info)).number and landmarks[1:]:
+        landmarks.pop()
     if info.time_left() == 0:  # the folder is unlocked, and may be another attempt's by now
         raise TimeoutError("The run ended before its event files were checked.")
     count = int(old[-1].name.split(".")[3]) + 1 if old else 1
@@ -51,14 +56,15 @@ def start_file(folder: Path, info: SinkInfo) -> tuple[Path, int]:
     # Emptied, and never deleted: a reader whose file is gone does not go on to the next.
     for index, path in enumerate(affected):
         os.truncate(path, 0 if index else last.start)
-    return new, last.number
+    return new, last, Trail(notes, [*old, new], landmarks)
 
 
-def _find_last_step(paths: Sequence[Path], history: Iterator[Record]) -> LastStep:
-    last = LastStep()
-    for file, path in enumerate(paths):
-        end = 0
-        for payload, next_end in read_frames(path):
+def _find_last_step(paths: Sequence[Path], landmark: Landmark, info: SinkInfo) -> LastStep:
+    last, history = LastStep(), info.history(after=landmark.number - 1)
+    first, offset = landmark.place_in(paths)
+    for file, path in enumerate(paths[first:], first):
+        end = offset if file == first else 0
+        for payload, next_end in read_frames(path, end):
             start, end, event = end, next_end, Event.FromString(payload)
             if not event.summary.value:
                 continue

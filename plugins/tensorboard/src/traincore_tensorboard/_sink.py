@@ -22,18 +22,21 @@ class TensorBoard(Dashboard):
         folder.mkdir(exist_ok=True)
         _write_hparams(folder, info)
         self._encoder = RecordEncoder()
-        self._path, last_number = start_file(folder, info)
-        self._size = self._path.stat().st_size
-        return last_number
+        self._path, last, self._trail = start_file(folder, info)
+        self._size, self._step = self._path.stat().st_size, last.step
+        return last.number
 
     @hookimpl
     def write_records(self, records: Sequence[Record]) -> None:
         encode, select = self._encoder.encode, self.select
-        events = [encode(record, values) for record in records if (values := select(record))]
+        data = b"".join([encode(r, values) for r in records if (values := select(r))])
         with self._path.open("r+b") as file:
             file.seek(self._size)  # a repeated call writes over what the failed one left
-            written = file.write(b"".join(events))
-        self._size += written
+            file.write(data)
+        if records[0].step > self._step:
+            self._trail.begin_step(records[0].number)
+        self._trail.add(data)
+        self._size, self._step = self._size + len(data), records[-1].step
 
 
 def _write_hparams(folder: Path, info: SinkInfo) -> None:
