@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import traincore
-from benchmarks.harness import compare, report, scratch, seconds
+from benchmarks.harness import compare, one_thread, report, scratch, seconds
 from benchmarks.steps import training_step
 
 ROUNDS = 5
@@ -102,18 +102,15 @@ def restores(title, model):
 
 
 def steps_beside_a_save(model):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    _, step = training_step(5)
     figures, saving = {"with no save": [], "during a save": []}, []
-    with scratch() as folder, run_of(folder, model) as run:
+    with one_thread(), scratch() as folder, run_of(folder, model) as run:
+        _, step = training_step(5)
         run.on("checkpoint_start")(lambda: saving.append(True))
         run.on("checkpoint_saved")(saving.clear)
         for _ in run.train(range(1000)):
             figures["during a save" if saving else "with no save"].append(1e3 * seconds(step))
             if run.step % 200 == 0:
                 run.request_checkpoint()
-    torch.set_num_threads(threads)
     report("a 5 ms step beside a 1 GiB save", "ms", figures)
 
 

@@ -1,13 +1,14 @@
 """What a step costs, with opening, the background threads and the final flush all counted."""
 
 import logging
+import statistics
 import time
 import warnings
 
 import torch
 
 import traincore
-from benchmarks.harness import compare, quiet, report, scratch, seconds
+from benchmarks.harness import compare, one_thread, quiet, report, scratch, seconds
 
 
 def five(step):
@@ -102,39 +103,41 @@ def training_step(milliseconds):
             optimizer.zero_grad()
             return loss
 
-        if min(seconds(step) for _ in range(5)) * 1e3 >= milliseconds:
+        if statistics.median(seconds(step) for _ in range(9)) * 1e3 >= milliseconds:
             break
     return model, step
 
 
-def overhead(epochs=10, size=400):
+def added_to_steps(step, batches, log):
+    """Microseconds a step: in the step itself, in `log`, in the loop, and on other threads."""
+    clock, in_steps, in_log, count = time.perf_counter, 0, 0, 0
+    began, others_before = clock(), time.process_time() - time.thread_time()
+    for _ in batches:
+        start = clock()
+        loss = step()
+        middle = clock()
+        log({"loss": loss})
+        in_steps, in_log, count = in_steps + middle - start, in_log + clock() - middle, count + 1
+    in_loop = clock() - began - in_steps - in_log
+    others = time.process_time() - time.thread_time() - others_before
+    return [1e6 * total / count for total in (in_steps, in_log, in_loop, others)]
+
+
+def overhead(epochs=10, size=500):
     """The machine drifts by more than 2% between two loops, so the added time is taken directly:
     all that passes outside the step itself, plus all CPU time of the other threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    model, step = training_step(5)
-    figures = {"the step alone": [], "with all that traincore adds": []}
     plugins = {"console": {}, "csv": {}, "tensorboard": {}, "checkpoint": {"every_epochs": None}}
-
-    def clock():
-        return time.perf_counter() + time.process_time() - time.thread_time()
-
-    with (
-        scratch() as folder,
-        quiet(),
-        traincore.Run(folder, state={"m": model}, plugins=plugins) as run,
-    ):
-        for _ in run.epochs(epochs):
-            in_steps, began = 0, clock()
-            for _ in run.train(range(size)):
-                start = time.perf_counter()
-                loss = step()
-                in_steps += time.perf_counter() - start
-                run.log({"loss": loss})
-            for values, total in zip(figures.values(), (in_steps, clock() - began), strict=True):
-                values.append(total / size * 1e3)
-    torch.set_num_threads(threads)
-    report("a 5 ms step, default plugins and TensorBoard", "ms", figures)
+    with one_thread(), scratch() as folder, quiet():
+        model, step = training_step(5)
+        floor = added_to_steps(step, range(size), lambda values: values["loss"].item())
+        with traincore.Run(folder, state={"m": model}, plugins=plugins) as run:
+            passes = (run.train(range(size)) for _ in run.epochs(epochs))
+            rounds = [added_to_steps(step, batches, run.log) for batches in passes]
+    steps, *parts = zip(*rounds, strict=True)
+    figures = {"the step alone": steps, "all that traincore adds": [sum(r[1:]) for r in rounds]}
+    figures |= zip(("`run.log`", "the loop and its hooks", "other threads"), parts, strict=True)
+    figures["a plain loop's `loss.item()`"] = [floor[1]]
+    report("a 5 ms step, default plugins and TensorBoard", "µs", figures)
 
 
 def main():
