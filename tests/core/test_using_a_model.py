@@ -82,6 +82,14 @@ def test_a_metric_that_loss_fn_updates_starts_afresh_in_each_evaluation(model, m
         assert traincore.evaluate(model, score, [(guesses, Y)], run=maybe_run) == {"f1": expected}
 
 
+def test_the_result_has_nothing_of_an_earlier_evaluation(model, maybe_run):
+    first, second = (
+        traincore.evaluate(model, lambda *_, name=name: {name: 1}, LOADER, run=maybe_run)
+        for name in "ab"
+    )
+    assert (first, second) == ({"a": 1}, {"b": 1})
+
+
 def test_in_a_run_it_is_a_pass_that_plugins_see_and_add_to(model, tmp_path):
     with traincore.Run(tmp_path, plugins=["csv"]) as run:
         run.on("batch_end")(lambda: run.log({"size": len(run.outputs["target"])}))
@@ -129,6 +137,7 @@ def test_a_size_that_is_in_doubt_gets_one_warning(batch, found, model, caplog):
         (on_inputs, LOADER, "a loss of shape (4, 3)"),
         (lambda m, b: {"logits": m(b[0])}, LOADER, "'logits'"),
         (lambda m, b: {"word": "one"}, LOADER, "'word'"),
+        (lambda m, b: {"loss": 1, "weight": -1}, LOADER, "weight is -1"),
     ],
 )
 def test_evaluate_names_a_mistake(score, loader, message, model, maybe_run):
@@ -224,6 +233,12 @@ def test_predictions_reach_plugins(model, tmp_path):
     [record] = sink.records
     assert record.values["predict/count"] == 22
     assert [row[0] for row in record.values["predict/first"].rows] == seen[:16]
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_last_batch_of_one_that_lost_its_axis_is_refused(width):
+    with pytest.raises(traincore.ConfigError, match=r"cannot be joined.*squeeze\(-1\)"):
+        traincore.predict(nn.Linear(3, width), DataLoader(X, 5), lambda m, x: m(x).squeeze())
 
 
 def test_predict_names_a_mistake(model):

@@ -1,4 +1,4 @@
-"""Ready-made loops. They use only what `Run` offers to any loop."""
+"""Ready-made loops. They drive a `Run` only through what it offers to any loop."""
 
 from traincore._recipes.evaluation import evaluate
 from traincore._recipes.latency import Latency, measure_latency

@@ -9,11 +9,16 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from traincore._errors import ConfigError
+from traincore._run import Run
 
 
 def check_kind(name: str, value: object, kind: Any, described: str) -> None:
     if not isinstance(value, kind):
         raise ConfigError(f"{name} must be {described}, but it is a {type(value).__name__}.")
+
+
+def check_run(run: object) -> None:
+    check_kind("run", run, Run, "a traincore.Run")
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:

@@ -1,19 +1,22 @@
 """`evaluate`: one pass over a loader, with or without a run."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 from torch import nn
 
-from traincore._errors import LogError
-from traincore._recipes.arguments import check_kind, check_loader, no_batches
+from traincore._loop.means import Means, means_of
+from traincore._loop.metric_objects import numbers_of
+from traincore._loop.values import is_metric_object, resolve_all, take_number, take_weight
+from traincore._recipes.arguments import check_loader, check_run, no_batches
 from traincore._recipes.models import Device, Placement, Precision, evaluating
-from traincore._recipes.scoring import LossFunction, Scorer, is_metric
+from traincore._recipes.scoring import LossFunction, Scorer
 from traincore._records import Media
 from traincore._run import Run
+
+# `run.metrics` would also give what only an earlier pass of the same name logged.
+_latest_pass: WeakKeyDictionary[Run, dict[str, float]] = WeakKeyDictionary()
 
 
 def evaluate(
@@ -36,21 +39,28 @@ def evaluate(
     placement = Placement(model, device, precision)
     if run is None:
         tally = Tally()
-        if not score_all(Scorer(tally, loss_fn, metrics, placement), model, loader):
+        if not _score_all(Scorer(tally, loss_fn, metrics, placement), model, loader):
             raise no_batches("loader")
         return tally.results()
-    check_kind("run", run, Run, "a traincore.Run")
+    check_run(run)
+    if run not in _latest_pass:  # a hook stays for the whole run
+        _latest_pass[run] = {}
+        run.on("evaluation_end")(_note_pass)
     evaluate_in(run, name, Scorer(run, loss_fn, metrics, placement), model, loader)
-    ours = (key for key in run.metrics if key.startswith(f"{name}/"))
-    return {key.removeprefix(f"{name}/"): run.metrics[key] for key in ours}
+    return _latest_pass[run]
 
 
 def evaluate_in(run: Run, name: str, scorer: Scorer, model: nn.Module, loader: Any) -> None:
-    if not score_all(scorer, model, run.evaluate(loader, name)):
+    if not _score_all(scorer, model, run.evaluate(loader, name)):
         raise no_batches(f"The loader of {name!r}")
 
 
-def score_all(scorer: Scorer, model: nn.Module, batches: Iterable[Any]) -> int:
+def _note_pass(run: Run, metrics: Mapping[str, float]) -> None:
+    _latest_pass[run] = {name.partition("/")[2]: value for name, value in metrics.items()}
+
+
+def _score_all(scorer: Scorer, model: nn.Module, batches: Iterable[Any]) -> int:
+    """Returns the number of batches."""
     count = 0
     with evaluating(model):
         for batch in batches:
@@ -60,41 +70,26 @@ def score_all(scorer: Scorer, model: nn.Module, batches: Iterable[Any]) -> int:
 
 
 class Tally:
-    """Takes the place of a run: it keeps weighted means, and drops media."""
+    """Takes the place of a run: it keeps the same weighted means, and drops media."""
 
     def __init__(self) -> None:
         self.outputs: dict[str, Any] = {}
-        self._sums: dict[str, float] = defaultdict(float)
-        self._weights: dict[str, float] = defaultdict(float)
+        self._means = Means()
         self._metrics: dict[str, Any] = {}
 
     def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
-        weight = _number("weight", weight)
+        numbers = {}
         for name, value in values.items():
-            if is_metric(value):
+            if is_metric_object(value):
                 self._metrics[name] = value
             elif not isinstance(value, Media):
-                number = _number(name, value)
-                self._sums[name] += number * weight if weight else 0  # an empty batch gives NaN
-                self._weights[name] += weight
+                numbers[name] = take_number(name, value)
+        self._means.extend([(numbers, take_weight(weight))])
 
     def results(self) -> dict[str, float]:
-        results = {k: self._sums[k] / w if w else math.nan for k, w in self._weights.items()}
+        results = means_of(self._means.totals())
         for name, metric in self._metrics.items():
-            results |= _flattened(name, metric.compute())
-        for metric in self._metrics.values():
+            results |= resolve_all(numbers_of(name, metric.compute()))
+        for metric in self._metrics.values():  # only now, as one may have several names
             metric.reset()
         return results
-
-
-def _flattened(name: str, result: Any) -> dict[str, float]:
-    if isinstance(result, Mapping):
-        return {k: v for key in result for k, v in _flattened(f"{name}/{key}", result[key]).items()}
-    return {name: _number(name, result)}
-
-
-def _number(name: str, value: Any) -> float:
-    try:
-        return float(torch.as_tensor(value, dtype=torch.float64, device="cpu").item())
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise LogError(f"Cannot take the mean of {name!r}: it is not one number.") from error

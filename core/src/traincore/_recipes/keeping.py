@@ -12,7 +12,7 @@ from traincore._recipes.models import is_sharded
 from traincore._run import Run
 
 
-def entry_of(run: Run, thing: object) -> str | None:
+def _entry_of(run: Run, thing: object) -> str | None:
     """The name of the entry of the run's state that is the thing, or wraps or contains it."""
     for name, entry in run.state.items():
         parts = entry.modules() if isinstance(entry, nn.Module) else [entry]
@@ -23,7 +23,7 @@ def entry_of(run: Run, thing: object) -> str | None:
 
 def keep(run: Run, name: str, thing: object) -> str:
     """Have the run save and restore the thing, unless it does so already. Returns its entry."""
-    if (entry := entry_of(run, thing)) is None:
+    if (entry := _entry_of(run, thing)) is None:
         if isinstance(thing, nn.Module) and is_sharded(thing):
             raise ConfigError(
                 "A sharded model must be in the run's state from the start, so that each rank can "
@@ -38,7 +38,8 @@ def keep(run: Run, name: str, thing: object) -> str:
 def ranking_store(run: Run) -> Any:
     """The run's store, unless it is plain that it will have no best checkpoint."""
     store = next((each for each in run.plugins.values() if hasattr(each, "save_checkpoint")), None)
-    if store is None or getattr(store, "monitor", "its own way") is None:
+    # A store with no such option may rank in a way of its own.
+    if store is None or (hasattr(store, "monitor") and store.monitor is None):
         raise ConfigError(
             "load_best needs checkpoints that are ranked by a metric. "
             'Give the run plugins={"checkpoint": {"monitor": "val/loss"}}.'

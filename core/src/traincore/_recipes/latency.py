@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from traincore._recipes.arguments import check_count, check_kind, check_positive, no_batches
+from traincore._recipes.arguments import check_count, check_positive, check_run, no_batches
 from traincore._recipes.models import Device, Placement, Precision, evaluating
 from traincore._recipes.prediction import Forward, checked_forward, is_loader
 from traincore._run import Run
@@ -68,7 +68,7 @@ def measure_latency(
     if limit is not None:
         check_positive("limit", limit)
     if run is not None:
-        check_kind("run", run, Run, "a traincore.Run")
+        check_run(run)
     forward = checked_forward(forward)
     placement = Placement(model, device, precision)
     seconds = []

@@ -48,8 +48,8 @@ class Plan:
     def is_evaluated_after_epoch(self) -> bool:
         return self.val is not None and self.evaluate_every is None
 
-    def dried(self, run: Run, batches: int | None, overfit_steps: int | None) -> "Plan":
-        """The plan for a dry run, if one is asked for. The run then saves no checkpoint."""
+    def or_dry_run(self, run: Run, batches: int | None, overfit_steps: int | None) -> "Plan":
+        """This plan, or a dry run's if one is asked for. The run then saves no checkpoint."""
         if batches is not None and overfit_steps is not None:
             raise ConfigError("dry_batches and overfit_steps are two dry runs. Choose one.")
         if batches is not None:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from traincore._errors import ConfigError
 from traincore._media import Table
-from traincore._recipes.arguments import check_kind, no_batches
+from traincore._recipes.arguments import check_kind, check_run, no_batches
 from traincore._recipes.batches import like, moved
 from traincore._recipes.models import Device, Placement, Precision, evaluating
 from traincore._run import Run
@@ -44,7 +45,7 @@ def predict(
     placement = Placement(model, device, precision)
     batches = inputs if is_loader(inputs) else [inputs]
     if run is not None:
-        check_kind("run", run, Run, "a traincore.Run")
+        check_run(run)
         batches = run.evaluate(batches, name)
     outputs = []
     with evaluating(model):
@@ -88,6 +89,11 @@ def _joined(outputs: list[Any]) -> Any:
     """The batches' outputs as one. Tensors that differ in shape become a list of their rows."""
     first = outputs[0]
     if isinstance(first, torch.Tensor | np.ndarray):
+        if odd := [output.shape for output in outputs if output.ndim != first.ndim]:
+            raise ConfigError(
+                f"Outputs of shapes {tuple(first.shape)} and {tuple(odd[0])} cannot be joined. "
+                "If squeeze() drops the axis of a batch of one, name the axis, as in squeeze(-1)."
+            )
         if len({output.shape[1:] for output in outputs}) > 1:
             return [row for output in outputs for row in output]
         if isinstance(first, np.ndarray):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from traincore._errors import ConfigError
+from traincore._loop.values import is_metric_object
 from traincore._messages import warn
 from traincore._recipes.arguments import check_kind
 from traincore._recipes.batches import sizes_in
@@ -86,11 +87,6 @@ class Scorer:
         return sizes[0] if sizes else 1
 
 
-def is_metric(value: object) -> bool:
-    methods = (getattr(value, name, None) for name in ("update", "compute", "reset"))
-    return all(map(callable, methods)) and not isinstance(value, type)
-
-
 def _fresh_copies(metrics: Any, device: torch.device) -> dict[str, Any]:
     if metrics is None:
         return {}
@@ -98,7 +94,7 @@ def _fresh_copies(metrics: Any, device: torch.device) -> dict[str, Any]:
         check_kind("metrics", metrics, Mapping, "a mapping of names to torchmetrics metrics")
     copies = {}
     for name, metric in metrics.items():
-        if not is_metric(metric):
+        if isinstance(metric, type) or not is_metric_object(metric):
             raise ConfigError(
                 f"metrics[{name!r}] is {metric!r}, which is no metric. Pass an object with update, "
                 "compute and reset, such as torchmetrics.MeanAbsoluteError()."

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from traincore._recipes.arguments import check_kind, check_positive, no_batches
+from traincore._recipes.arguments import check_kind, check_positive, check_run, no_batches
 from traincore._recipes.averaging import MovingAverage
 from traincore._recipes.evaluation import evaluate_in
 from traincore._recipes.keeping import keep, ranking_store, restore_best
@@ -60,17 +60,17 @@ def fit(
         dry_batches: A dry run: this many batches of each loader, once. Nothing is saved.
         overfit_steps: A dry run: this many steps on the first batch. Nothing is saved.
     """
-    check_kind("run", run, Run, "a traincore.Run")
+    check_run(run)
     check_kind("optimizer", optimizer, Optimizer, "a torch.optim.Optimizer")
     if clip_norm is not None:
         check_positive("clip_norm", clip_norm)
     if average_decay is not None:
         check_positive("average_decay", average_decay, below=1)
     if load_best:
-        ranking_store(run)
+        ranking_store(run)  # refuses now, and not after all the training
     plan = Plan(
         train=train, val=val, epochs=epochs, accumulate=accumulate, evaluate_every=evaluate_every
-    ).dried(run, dry_batches, overfit_steps)
+    ).or_dry_run(run, dry_batches, overfit_steps)
     placement = Placement(model, device, precision)
     training, validation = (Scorer(run, loss_fn, metrics, placement) for _ in range(2))
 
