@@ -1,5 +1,6 @@
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ PLATEAU = [5, 4, 4, 6, 4.5, 4, 4, 4, 3, 3]
 
 def fit(folder, scores, *, save=True, crash_in=None, baseline=None, **options):
     """An epoch of two steps and one evaluation for each score."""
-    plugins = {"early-stopping": options} | ({"checkpoint": {"every_steps": 1}} if save else {})
+    # Only a run's last checkpoint is read, and saves are most of these tests' time.
+    saving = {"checkpoint": {"every_epochs": None}}
+    plugins = {"early-stopping": options} | (saving if save else {})
     with traincore.Run(folder, plugins=plugins) as run:
         if baseline is not None:
             evaluate(run, baseline)
@@ -25,9 +28,19 @@ def fit(folder, scores, *, save=True, crash_in=None, baseline=None, **options):
             for _ in run.train(range(2)):
                 if run.step == crash_in:
                     raise CrashError
+                if run.step + 1 == crash_in:
+                    run.request_checkpoint()
                 run.log({"loss": scores[epoch]})
             evaluate(run, scores[epoch])
+            if run.step + 1 == crash_in:
+                run.request_checkpoint()
     return run
+
+
+def train_epochs(run, step):
+    for _ in run.epochs(9):
+        for _ in run.train([0]):
+            step()
 
 
 def evaluate(run, score, name="val"):
@@ -104,9 +117,10 @@ def test_a_changed_option_lets_it_go_on(tmp_path, change, epochs):
 
 @pytest.mark.parametrize("evaluate_every", [None, 3])
 def test_real_training_stops_at_the_same_weights_through_crashes(tmp_path, evaluate_every):
-    plugins = {"checkpoint": {"every_steps": 1}, "early-stopping": {"min_delta": 0.1}}
+    stopping = {"early-stopping": {"min_delta": 0.1}}
+    plugins = {"checkpoint": {"every_steps": 1}} | stopping
     job = Job(epochs=30, baseline=True, evaluate_every=evaluate_every, plugins=plugins)
-    weights = training.train(tmp_path / "whole", job)[0]
+    weights = training.train(tmp_path / "whole", replace(job, plugins=stopping))[0]
     last_step = traincore.read_run(tmp_path / "whole").attempts[0]["step"]
     assert 10 < last_step < 30 * training.BATCHES
     for place, step in [("batch", 5), ("after scheduler", 7), ("evaluation", last_step)]:
@@ -138,11 +152,42 @@ def test_other_passes_and_a_second_look_at_the_same_weights_do_not_count(tmp_pat
 
 
 def test_an_evaluation_without_the_metric_does_not_count(tmp_path):
-    with traincore.Run(tmp_path, plugins={"early-stopping": {"patience": 2}}) as run:
+    # After the change the count begins afresh, with an evaluation that lacks the metric.
+    for options, last_epoch in [({"patience": 2}, 4), ({"patience": 2, "min_delta": 1}, 10)]:
+        with traincore.Run(tmp_path, plugins={"checkpoint": {}, "early-stopping": options}) as run:
+            for epoch in run.epochs(19):
+                list(run.train([0]))
+                for _ in run.evaluate([0]):
+                    run.log({"other" if epoch % 2 else "loss": torch.ones(())})
+        assert run.epoch == last_epoch
+
+
+def test_an_epoch_without_the_metric_does_not_count_even_after_nan(tmp_path):
+    with traincore.Run(tmp_path, plugins={"early-stopping": {"monitor": "epoch/score"}}) as run:
         for epoch in run.epochs(9):
-            for _ in run.evaluate([0]):
-                run.log({"other" if epoch % 2 else "loss": torch.ones(())})
+            run.log({"other" if epoch % 2 else "score": NAN})
     assert run.epoch == 4
+
+
+@pytest.mark.parametrize("logged_by_steps", [{}, {"loss": 1}])
+def test_a_metric_that_an_epoch_end_hook_logs_is_refused(tmp_path, logged_by_steps):
+    run = traincore.Run(tmp_path, plugins={"early-stopping": {"monitor": "epoch/score"}})
+    run.on("epoch_end")(lambda: run.log({"score": 1}))
+    with pytest.raises(traincore.ConfigError, match=r"'epoch/score', .* too late"), run:
+        train_epochs(run, lambda: run.log(logged_by_steps))
+    assert run.epoch == 0
+
+
+@pytest.mark.parametrize("event", ["evaluation_finishing", "epoch_end"])
+def test_a_hook_can_give_the_metric_through_an_evaluation(tmp_path, event):
+    with traincore.Run(tmp_path, plugins=["early-stopping"]) as run:
+        if event == "epoch_end":
+            run.on(event)(lambda: evaluate(run, PLATEAU[run.epoch]))
+            train_epochs(run, lambda: None)
+        else:
+            run.on(event)(lambda: run.log({"loss": PLATEAU[run.epoch]}))
+            train_epochs(run, lambda: list(run.evaluate([0])))
+    assert (run.outcome, run.epoch) == ("stopped", 4)
 
 
 def test_an_instance_starts_afresh_in_another_run(tmp_path):

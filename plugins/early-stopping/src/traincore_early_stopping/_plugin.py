@@ -1,7 +1,7 @@
 """The plugin: its options, what it remembers, and when it stops the run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -65,9 +65,21 @@ class EarlyStopping:
     def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._judge(run, run.phase, metrics)
 
-    @hookimpl
-    def on_epoch_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+    @hookimpl(wrapper=True)
+    def on_epoch_end(self, run: Run, metrics: Mapping[str, float]) -> Generator[None, Any, Any]:
+        # `metrics` lacks what the other hooks log. Only a new value shows in `run.metrics`, so a
+        # tie there could not be told from an epoch that logged nothing.
+        before = repr(run.metrics.get(self.monitor))  # as text, in which NaN equals NaN
+        results = yield
+        is_late = self.monitor not in metrics and repr(run.metrics.get(self.monitor)) != before
+        if is_late and self.monitor.startswith("epoch/"):
+            raise ConfigError(
+                f"The early-stopping plugin monitors {self.monitor!r}, which an epoch_end hook "
+                "logs too late to be judged. Log it in the loop, or log it from an "
+                "evaluation_finishing hook and monitor that evaluation's metric."
+            )
         self._judge(run, "epoch", metrics)
+        return results
 
     @hookimpl
     def on_run_end(self, run: Run, outcome: Outcome) -> None:
@@ -78,7 +90,7 @@ class EarlyStopping:
         if not self.monitor.startswith(f"{phase}/") or run.repeating or self._has_stopped:
             return
         if self.monitor not in metrics:
-            if metrics and self._tally.latest is None:
+            if metrics and self.monitor not in run.metrics:
                 raise ConfigError(self._not_logged(metrics))
             return
         score = self._signed(metrics[self.monitor])
