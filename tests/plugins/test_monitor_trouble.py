@@ -99,6 +99,18 @@ def test_buffers_count_but_not_a_mask_nor_a_sum_that_overflows(tmp_path):
     assert (saved, alert.split()[0]) == ([4], "model.1.running_var")
 
 
+def test_a_mask_that_is_cached_later_or_comes_with_a_later_entry_stops_no_save(tmp_path):
+    mask, model, later = torch.full((2,), -math.inf), nn.Sequential(nn.Module()), nn.Module()
+    later.register_buffer("mask", mask)
+    plugins = {"checkpoint": {}, "monitor": {"losses": []}}
+    with traincore.Run(tmp_path, state={"model": model}, plugins=plugins) as run:
+        for _ in run.train([0]):
+            model[0].register_buffer("cache", mask, persistent=False)
+        run.add_state("later", later)
+        list(run.train([0]))
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [1, 2]
+
+
 def test_on_an_accelerator_no_step_waits_for_a_recent_loss(tmp_path, accelerator, monkeypatch):
     ages, steps_that_read, read = [], set(), PhaseMetrics.__getitem__
 

@@ -17,16 +17,25 @@ _LAG = 8
 
 class Guard:
     def __init__(self, run: traincore.Run, losses: Sequence[str], *, stops: bool) -> None:
-        """Make it as the first step begins, when the state is whole and on its device."""
+        """Make it as the first step begins, when the state is on its device."""
         self.never_logged = set(losses)
         self._run, self._losses, self._stops = run, losses, stops
         self._lag = _LAG if uses_accelerator(run.state) else 0
         self._unread: deque[tuple[int, Mapping[str, float]]] = deque()
         self._bad_losses: dict[str, str] = {}  # those whose latest value is not finite
         self._is_refusing = self._has_stopped = False
-        self._on_purpose = set(_not_finite(run.state))  # such as a mask of -inf
+        self._entries: set[str] = set()
+        self._on_purpose: set[str] = set()
 
-    def add_step(self, metrics: Mapping[str, float]) -> None:
+    def start_step(self) -> None:
+        """What is not finite before its entry's first step is so on purpose, like a mask."""
+        state = self._run.state
+        if len(state) > len(self._entries):
+            new = {name: thing for name, thing in state.items() if name not in self._entries}
+            self._entries.update(new)
+            self._on_purpose.update(_not_finite(new))
+
+    def end_step(self, metrics: Mapping[str, float]) -> None:
         self._unread.append((self._run.step, metrics))
         if len(self._unread) >= 2 * self._lag:
             self.read_losses(leave=self._lag)

@@ -44,6 +44,8 @@ class Monitor:
         if self._guard is None and self.non_finite != "ignore":
             self._guard = Guard(run, self.losses, stops=self.non_finite == "stop")
             self._pace.drop_wait()
+        if self._guard:
+            self._guard.start_step()
         self._updates.watch(
             numbers=self._wants_numbers(run), histograms=self._wants_histograms(run)
         )
@@ -74,7 +76,7 @@ class Monitor:
             if name not in metrics:  # the script's own value stands
                 run.log({name: value}, weight)
         if self._guard:
-            self._guard.add_step(metrics)
+            self._guard.end_step(metrics)
         self._pace.start_wait()
 
     @hookimpl(tryfirst=True)

@@ -19,7 +19,7 @@ def named_tensors(state: Mapping[str, Any], *, buffers: bool) -> Iterator[tuple[
     """The weights of the state's modules, as `ENTRY.NAME`, less those that hold no floats."""
     for entry, thing in state.items():
         if isinstance(thing, nn.Module):
-            others = thing.named_buffers(entry) if buffers else ()
+            others = _saved_buffers(thing, entry) if buffers else ()
             for name, tensor in chain(thing.named_parameters(entry), others):
                 if _holds_floats(tensor):
                     yield name, tensor
@@ -50,6 +50,14 @@ def is_finite(tensor: Tensor) -> bool:
     """Waits for the device. The sum is quick and needs no memory, but it can overflow."""
     values = _stored_values(_own_share(tensor))
     return bool(values.sum().isfinite() or values.isfinite().all())
+
+
+def _saved_buffers(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """`state_dict` would leave out the others too, but it runs hooks, and may wait for ranks."""
+    for path, part in module.named_modules(prefix=prefix):
+        for name, buffer in part.named_buffers(recurse=False):
+            if name not in part._non_persistent_buffers_set:
+                yield f"{path}.{name}", buffer
 
 
 def _holds_floats(tensor: Tensor) -> bool:
