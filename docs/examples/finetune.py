@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import random
 
 import torch
@@ -56,7 +57,7 @@ def complete(model, text):
 train = DataLoader(reports[8:][: arguments.samples], batch_size=4, shuffle=True, collate_fn=collate)
 val = DataLoader(reports[:8], batch_size=8, collate_fn=collate)
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
-steps = arguments.epochs * -(-len(train) // 2)
+steps = arguments.epochs * math.ceil(len(train) / 2)  # two batches make a step
 scheduler = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
 
 with traincore.Run(

@@ -12,7 +12,7 @@ import torch
 import traincore
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("digits.py"))]
-KILL_AFTER = "checkpoints/step-00000200"  # an epoch has 45 steps
+KILL_AFTER = "step-00000200"  # an epoch has 45 steps
 
 
 def train(folder: Path, title: str) -> None:
@@ -20,10 +20,14 @@ def train(folder: Path, title: str) -> None:
     subprocess.run([*COMMAND, folder], check=True)
 
 
+def newest_checkpoint(folder: Path) -> str:
+    return max((path.name for path in folder.glob("checkpoints/step-*")), default="")
+
+
 def train_until_killed(folder: Path) -> None:
     print("\n== The same run in another folder, to be killed", flush=True)
     with subprocess.Popen([*COMMAND, folder]) as process:
-        while process.poll() is None and not (folder / KILL_AFTER).exists():
+        while process.poll() is None and newest_checkpoint(folder) < KILL_AFTER:
             time.sleep(0.002)
         process.kill()
     if traincore.read_run(folder).status != "killed":

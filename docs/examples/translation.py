@@ -177,7 +177,7 @@ def load_model(folder):
 
 def test(folder):
     model, pairs = load_model(folder), make_splits()["test"]
-    with traincore.Run(f"{folder}-test", plugins=["csv", Bleu()]) as run:
+    with traincore.Run(f"runs/{folder.name}-test", plugins=["csv", Bleu()]) as run:
         scores = traincore.evaluate(model, loss_fn, DataLoader(pairs, batch_size=64), run=run)
         sources = DataLoader([source for source, _ in pairs], batch_size=64)
         guesses = traincore.predict(model, sources, translate, run=run)

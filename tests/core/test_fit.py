@@ -19,7 +19,8 @@ from support.pages import DOCS, run_page
 from support.recording import Sink, rows
 from support.training import CrashError, files_in
 
-RANKED = {"checkpoint": {"monitor": "val/score", "every_steps": 1}}
+# Each epoch's last step is saved twice: before it has a score, and after.
+RANKED = {"checkpoint": {"monitor": "val/score", "every_steps": 5}}
 
 
 @pytest.fixture

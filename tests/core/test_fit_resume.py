@@ -43,16 +43,22 @@ JOBS = {
 METRICS = {"accuracy": MulticlassAccuracy(3, average="micro")}
 
 
+def saving(every_steps):
+    """And at a stop and at the end, but not after each epoch: saves are most of a test's time."""
+    return {"checkpoint": {"every_steps": every_steps, "every_epochs": None}}
+
+
 def stop_at(run, steps):
     """At the end of each of these steps, and of any epoch that they end."""
-    run.on("checkpoint_start")(lambda: run.step in steps and run.request_stop())
+    for event in ("step_end", "epoch_end"):
+        run.on(event)(lambda: run.step in steps and run.request_stop())
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_unbroken_or_resumed_it_equals_the_plain_loop(name, tmp_path, caplog):
     job = JOBS[name]
     expected, log = job.plain()
-    with job.run(tmp_path / "unbroken") as run:
+    with job.run(tmp_path / "unbroken", saving(7)) as run:
         assert job.fit(run, metrics=METRICS) == expected
     summaries = [r for r in traincore.history(run.folder) if r.phase != "train"]
     assert [(r.step, r.phase, r.values["loss"], r.values["accuracy"]) for r in summaries] == [
@@ -64,7 +70,7 @@ def test_unbroken_or_resumed_it_equals_the_plain_loop(name, tmp_path, caplog):
     steps = range(1, run.step + 1) if name == "everything" else (per_epoch + 1, 2 * per_epoch)
     while attempts == 0 or run.outcome != "completed":
         attempts += 1
-        with job.run(tmp_path / "broken") as run:
+        with job.run(tmp_path / "broken", saving(None)) as run:
             stop_at(run, steps)
             result = job.fit(run, metrics=METRICS)
     assert attempts == 1 + len(steps) + sum(step % per_epoch == 0 for step in steps)
@@ -86,6 +92,7 @@ def test_each_option_changes_the_plain_loops_result():
 def test_a_crash_or_a_signal_in_any_part_of_an_epoch_loses_nothing(how, event, tmp_path):
     job = Fitting({"schedule_on": "val/loss", "average_decay": 0.8, "accumulate": 2})
     with suppress(CrashError, SystemExit), job.run(tmp_path) as run:
+        run.on("step_end")(lambda: run.epoch == 1 and run.request_checkpoint())
 
         @run.on(event)
         def die():
@@ -96,7 +103,7 @@ def test_a_crash_or_a_signal_in_any_part_of_an_epoch_loses_nothing(how, event, t
 
         job.fit(run)
     assert run.outcome == {"crash": "failed", "signal": "interrupted"}[how]
-    with job.run(tmp_path) as run:
+    with job.run(tmp_path, saving(None)) as run:
         result = job.fit(run)
     assert run.resumed
     assert result == job.plain()[0]
@@ -140,7 +147,7 @@ def test_two_stages_in_one_run_resume_exactly(tmp_path):
         job.fit(run, epochs=2)
         return bits(job.model)
 
-    plugins = {"checkpoint": {"every_steps": 1, "monitor": "val/loss"}}
+    plugins = {"checkpoint": {"every_steps": 5, "monitor": "val/loss"}}
     with job.run(tmp_path / "unbroken", plugins) as run:
         expected = both_stages(run)
     assert set(run.state) == {"model", "optimizer", "scheduler", "optimizer_2", "scheduler_2"}

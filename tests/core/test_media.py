@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 import numpy as np
 import pandas as pd
@@ -208,7 +209,7 @@ def test_a_mistake_is_refused_at_the_call_with_its_fix(make, message):
         lambda: Histogram(np.broadcast_to(0.0, (10**12,))),
         lambda: clip(torch.zeros(1).expand(10**12)),
         lambda: Table(torch.zeros(1).expand(10**6, 10**6)),
-        lambda: Table(iter(lambda: ["x" * 2**20], None)),
+        lambda: Table(repeat(["x" * 2**20])),
         lambda: Text("x" * 2**28),
     ],
 )

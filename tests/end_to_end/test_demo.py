@@ -1,16 +1,20 @@
+"""`make demo`. Each of its three trainings is a real command, in a process of its own."""
+
 import re
-import subprocess
-import sys
-from pathlib import Path
 
-DEMO = Path(__file__).parents[2] / "docs/examples/kill_and_resume.py"
+import pytest
+
+from support.examples import run_example
 
 
-def test_the_demo_learns_and_keeps_the_promise(tmp_path):
-    done = subprocess.run([sys.executable, DEMO], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "Weights: the same, bit for bit" in done.stdout
-    assert "the same 705 rows" in done.stdout
-    assert re.search(r"Resuming .* at step \d+.*\n  from .*step-\d+", done.stderr)
-    assert float(re.findall(r"accuracy: ([\d.]+)%", done.stdout)[-1]) > 95
-    assert "runs/digits/metrics.csv" in done.stdout.splitlines()[-1]
+def test_the_demo_learns_and_keeps_the_promise(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as ended:
+        run_example("kill_and_resume.py")
+    out, err = capfd.readouterr()
+    assert ended.value.code == 0, out + err
+    assert "Weights: the same, bit for bit" in out
+    assert "the same 705 rows" in out
+    assert re.search(r"Resuming .* at step \d+.*\n  from .*step-\d+", err)
+    assert float(re.findall(r"accuracy: ([\d.]+)%", out)[-1]) > 95
+    assert "runs/digits/metrics.csv" in out.splitlines()[-1]

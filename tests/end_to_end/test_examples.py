@@ -4,8 +4,6 @@ import io
 import re
 import shutil
 import signal
-import subprocess
-import sys
 
 import nbformat
 import numpy as np
@@ -16,9 +14,7 @@ from nbclient import NotebookClient
 from PIL import Image
 
 import traincore
-from support.examples import EXAMPLES, preempt_example, run_example, run_example_quietly
-from support.fitting import bits
-from support.processes import run_child
+from support.examples import EXAMPLES, preempt_example, run_example
 from support.tensorboard_reader import accumulator, read_media_steps
 from support.training import timeless
 
@@ -30,7 +26,8 @@ def test_the_index_names_every_example():
     assert all((EXAMPLES / name).exists() for name in linked)
 
 
-def test_translation(tmp_path):
+def test_translation(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     folder, release = tmp_path / "run", tmp_path / "release"
     script = run_example("translation.py", "train", folder)
     assert script["spell"](4261) == (
@@ -62,9 +59,8 @@ def test_translation(tmp_path):
     shutil.copytree(best.path, release)
     shutil.rmtree(folder)
 
-    tested = run_child(run_example_quietly, "translation.py", "test", release)
-    assert tested.code == 0, tested.output
-    [results] = tmp_path.glob("*-test")
+    run_example("translation.py", "test", release)
+    results = tmp_path / "runs/release-test"  # not beside it, where other checkpoints may be
     logged = {k: v for record in traincore.history(results) for k, v in record.values.items()}
     guesses = (results / "translations.txt").read_text(encoding="utf-8").split("\n")
     written = sacrebleu.corpus_bleu(guesses, [[german for _, german in splits["test"]]]).score
@@ -73,15 +69,11 @@ def test_translation(tmp_path):
     assert logged["predict/count"] == 200
     assert 0 < logged["latency/p50"] <= logged["latency/p99"]
 
-    prompted = subprocess.run(
-        [sys.executable, "-X", "utf8", EXAMPLES / "translation.py", "prompt", release],
-        input="Four thousand two hundred sixty one\nbanana\n",
-        capture_output=True,
-        encoding="utf-8",
-    )
-    assert prompted.returncode == 0, prompted.stderr
-    assert "German: vier tausend zwei hundert ein und sechzig\n" in prompted.stdout
-    assert prompted.stdout.count("German:") == 2
+    monkeypatch.setattr("sys.stdin", io.StringIO("Four thousand two hundred sixty one\nbanana\n"))
+    run_example("translation.py", "prompt", release)
+    printed = capsys.readouterr().out
+    assert "German: vier tausend zwei hundert ein und sechzig\n" in printed
+    assert printed.count("German:") == 2
 
 
 def test_autoencoder(tmp_path):
@@ -116,17 +108,20 @@ def distilgpt2():
 
 
 @pytest.mark.hub
-def test_finetuning_is_preempted_and_resumed_exactly(distilgpt2, tmp_path, caplog):
+def test_finetuning_is_preempted_and_resumed_exactly(distilgpt2, tmp_path, caplog, monkeypatch):
     options = ["--model", distilgpt2, "--samples", 24, "--epochs", 1]
-    preempted = run_child(preempt_example, 2, "finetune.py", tmp_path / "broken", *options)
-    assert preempted.code == 128 + signal.SIGTERM, preempted.output
+    with pytest.raises(SystemExit) as preempted:
+        preempt_example(2, "finetune.py", tmp_path / "broken", *options)
+    assert preempted.value.code == 128 + signal.SIGTERM
     assert traincore.read_run(tmp_path / "broken").status == "interrupted"
 
+    caplog.clear()
     resumed = run_example("finetune.py", tmp_path / "broken", *options)
+    monkeypatch.setenv("TRAINCORE_DISABLE", "checkpoint")
     unbroken = run_example("finetune.py", tmp_path / "unbroken", *options)
     assert (resumed["run"].resumed, resumed["run"].step) == (True, 3)
-    is_same = bits(resumed["model"]) == bits(unbroken["model"])  # too large for pytest to show
-    assert is_same
+    weights = [script["model"].state_dict() for script in (resumed, unbroken)]
+    assert [name for name in weights[0] if not torch.equal(*(w[name] for w in weights))] == []
     assert timeless(tmp_path / "broken") == timeless(tmp_path / "unbroken")
     assert not [message for message in caplog.messages if "traincore" in message]
 
@@ -136,7 +131,7 @@ def test_finetuning_is_preempted_and_resumed_exactly(distilgpt2, tmp_path, caplo
         before, after = (m.eval()(**batch).loss for m in (pretrained, resumed["model"].cpu()))
     assert resumed["run"].metrics["val/loss"] == pytest.approx(after.item(), rel=1e-4)
     assert after < before - 1
-    shutil.rmtree(tmp_path)  # a gigabyte, which pytest would keep
+    shutil.rmtree(tmp_path)  # half a gigabyte, which pytest would keep
 
 
 def test_notebook(tmp_path, monkeypatch):

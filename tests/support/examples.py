@@ -24,15 +24,13 @@ def run_example(name, *arguments):
         torch.set_num_threads(threads)
 
 
-def run_example_quietly(name, *arguments):
-    """For a child process, which could not send the variables back."""
-    run_example(name, *arguments)
-
-
 def preempt_example(step, name, *arguments):
     """The process gets SIGTERM in the middle of this step."""
     steps = count(1)
-    register_optimizer_step_post_hook(
-        lambda *_: next(steps) == step and signal.raise_signal(signal.SIGTERM)
-    )
-    run_example(name, *arguments)
+
+    def after_update(*_):
+        if next(steps) == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    with register_optimizer_step_post_hook(after_update):
+        run_example(name, *arguments)

@@ -83,10 +83,9 @@ class Fitting:
         make = SCHEDULERS.get(self.options.get("schedule_on"))
         return make and make(self.optimizer)
 
-    def run(self, folder, plugins=None, **settings):
+    def run(self, folder, plugins=("checkpoint",), **settings):
         self.build()
         state = {name: getattr(self, name) for name in self.in_state}
-        plugins = {"checkpoint": {"every_steps": 1}} if plugins is None else plugins
         return traincore.Run(folder, state=state, plugins=plugins, **settings)
 
     def fit(self, run, **changes):
