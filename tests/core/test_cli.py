@@ -17,7 +17,7 @@ def test_listing_imports_no_torch_plugin_or_sdk():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"torch", "numpy", "wandb", "tqdm"}
+    assert not imported & {"torch", "numpy", "wandb", "tqdm", "pluggy"}
     assert not [name for name in imported if name.startswith("traincore_")]
     assert {
         "name": "csv",

@@ -1,49 +1,48 @@
 """Logging, checkpoints and notifications for any PyTorch training loop.
 
-The names in `__all__` are the public interface. Those that need torch or NumPy load on first
-use, so that sinks and the command line start quickly.
+The names in `__all__` are the public interface. Each is imported on first use, so that sinks and
+the command line start quickly, and without torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from traincore._checkpoints import Checkpoint, Snapshot
-from traincore._errors import (
-    CheckpointError,
-    ConfigError,
-    DamagedCheckpointError,
-    HistoryError,
-    LogError,
-    RankError,
-    SinkError,
-    StateError,
-    TraincoreError,
-)
-from traincore._events import (
-    Alert,
-    CheckpointSaved,
-    Event,
-    Outcome,
-    PassEnded,
-    PassStarted,
-    Progress,
-)
-from traincore._files import sync_folder, write_atomically
-from traincore._folder import RunInfo, lock_run, read_run
-from traincore._history.reader import history, iter_history
-from traincore._hparams import flatten_hparams
-from traincore._messages import redact, warn
-from traincore._plugins.hookspecs import hookimpl
-from traincore._plugins.options import option
-from traincore._records import Media, Record
-from traincore._sinks.dashboard import Dashboard
-from traincore._sinks.info import SinkInfo
-
 if TYPE_CHECKING:
+    from traincore._checkpoints import Checkpoint, Snapshot
+    from traincore._errors import (
+        CheckpointError,
+        ConfigError,
+        DamagedCheckpointError,
+        HistoryError,
+        LogError,
+        RankError,
+        SinkError,
+        StateError,
+        TraincoreError,
+    )
+    from traincore._events import (
+        Alert,
+        CheckpointSaved,
+        Event,
+        Outcome,
+        PassEnded,
+        PassStarted,
+        Progress,
+    )
+    from traincore._files import sync_folder, write_atomically
+    from traincore._folder import RunInfo, lock_run, read_run
+    from traincore._history.reader import history, iter_history
+    from traincore._hparams import flatten_hparams
     from traincore._load import Loaded, load
     from traincore._media import Audio, Histogram, Image, Table, Text
+    from traincore._messages import redact, warn
+    from traincore._plugins.hookspecs import hookimpl
+    from traincore._plugins.options import option
     from traincore._recipes import Latency, evaluate, fit, measure_latency, predict, seed
+    from traincore._records import Media, Record
     from traincore._run import Run
+    from traincore._sinks.dashboard import Dashboard
+    from traincore._sinks.info import SinkInfo
 
 __version__ = "0.1.0"
 
@@ -98,22 +97,35 @@ __all__ = [
     "write_atomically",
 ]
 
-_LOADED_ON_USE = {
-    **dict.fromkeys(("Audio", "Histogram", "Image", "Table", "Text"), "_media"),
-    **dict.fromkeys(
-        ("Latency", "evaluate", "fit", "measure_latency", "predict", "seed"), "_recipes"
-    ),
-    **dict.fromkeys(("Loaded", "load"), "_load"),
-    "Run": "_run",
+_NAMES_BY_MODULE = {
+    "_checkpoints": "Checkpoint Snapshot",
+    "_errors": "CheckpointError ConfigError DamagedCheckpointError HistoryError LogError RankError "
+    "SinkError StateError TraincoreError",
+    "_events": "Alert CheckpointSaved Event Outcome PassEnded PassStarted Progress",
+    "_files": "sync_folder write_atomically",
+    "_folder": "RunInfo lock_run read_run",
+    "_history.reader": "history iter_history",
+    "_hparams": "flatten_hparams",
+    "_load": "Loaded load",
+    "_media": "Audio Histogram Image Table Text",
+    "_messages": "redact warn",
+    "_plugins.hookspecs": "hookimpl",
+    "_plugins.options": "option",
+    "_recipes": "Latency evaluate fit measure_latency predict seed",
+    "_records": "Media Record",
+    "_run": "Run",
+    "_sinks.dashboard": "Dashboard",
+    "_sinks.info": "SinkInfo",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
-        if name not in _LOADED_ON_USE:
-            raise AttributeError(f"module 'traincore' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"traincore.{_LOADED_ON_USE[name]}"), name)
-        return value
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names.split():
+                value = globals()[name] = getattr(import_module(f"traincore.{module}"), name)
+                return value
+        raise AttributeError(f"module 'traincore' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

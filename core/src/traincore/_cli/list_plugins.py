@@ -8,8 +8,6 @@ import click
 
 from traincore._errors import ConfigError
 from traincore._plugins.discovery import Catalog, Installed
-from traincore._plugins.options import Option, options_of, type_name
-from traincore._plugins.plugin import check_plugin
 
 
 @click.command("list-plugins")
@@ -40,21 +38,21 @@ def _problem(catalog: Catalog, name: str) -> str | None:
 
 
 def _details(installed: Installed) -> dict[str, Any]:
+    # Here, so that the plain listing does not pay for them.
+    from traincore._plugins.options import options_of, type_name
+    from traincore._plugins.plugin import check_plugin
+
     factory = installed.load()
-    options = options_of(factory).values()
+    options = [
+        {"name": option.name, "type": type_name(option.type), "meaning": option.help}
+        | ({} if option.default is dataclasses.MISSING else {"default": option.default})
+        for option in options_of(factory).values()
+    ]
     # A plugin that needs options cannot be made here, but its hooks are its class's.
-    needs_options = any(option.default is dataclasses.MISSING for option in options)
+    needs_options = any("default" not in option for option in options)
     instance = object.__new__(factory) if needs_options else installed.make(factory, {})
     plugin = check_plugin(installed.name, instance, installed.origin())
-    return installed.metadata() | {
-        "hooks": plugin.hooks,
-        "options": [_option_fields(option) for option in options],
-    }
-
-
-def _option_fields(option: Option) -> dict[str, Any]:
-    fields = {"name": option.name, "type": type_name(option.type), "meaning": option.help}
-    return fields if option.default is dataclasses.MISSING else fields | {"default": option.default}
+    return installed.metadata() | {"hooks": plugin.hooks, "options": options}
 
 
 def _listing(rows: list[dict[str, Any]]) -> str:

@@ -52,8 +52,9 @@ def _load_sink(name: str, config_file: str | None) -> Plugin:
     known = {*catalog.names, *FIRST_PARTY}
     config.check_environment(known)
     from_file = config.file_settings(config_file)
-    for other in from_file.keys() - known:
-        raise ConfigError(f"The config file names {other!r}. {catalog.explain_missing(other)}")
+    for other in from_file:
+        if other not in known:
+            raise ConfigError(f"The config file names {other!r}. {catalog.explain_missing(other)}")
     plugin = build_plugin(installed, from_file.get(name, {}), {})
     if not plugin.is_in("sink"):
         raise ConfigError(
