@@ -12,7 +12,7 @@ import pytest
 
 import traincore
 from support import victims
-from support.mirror_driver import Watched
+from support.mirror_driver import Watched, driver_processes
 from support.processes import run_child, wait_until
 from support.ranks import Parallel, parallel_training, results, run_ranks
 from support.training import (
@@ -26,6 +26,7 @@ from support.training import (
     train,
 )
 from traincore import CheckpointError, ConfigError, DamagedCheckpointError
+from traincore_checkpoint import Checkpoints
 from traincore_checkpoint._manifest import verify
 from traincore_checkpoint._mirror import blocks, courier, driver
 
@@ -84,15 +85,18 @@ def beginnings(tmp_path_factory):
 
 @pytest.fixture
 def begun(tmp_path, mirror, beginnings):
-    """Leaves the folder `a` and the mirror as a crash in this step does. Trains only once."""
+    """Leaves things as crashes do: in the folder `a` at one step, then in `b` at another."""
 
-    def begun(step):
-        if not (kept := beginnings / str(step)).exists():
-            kept.mkdir()
-            crash(kept / "a", mirror.job(mirror=f"file://{kept}/mirror"), step)
-        shutil.copytree(kept, tmp_path, dirs_exist_ok=True)
+    def made_once(steps):
+        if not (kept := beginnings / str(steps)).exists():
+            if steps[1:]:
+                shutil.copytree(made_once(steps[:1]), kept)
+            kept.mkdir(exist_ok=True)
+            job = mirror.job(mirror=f"file://{kept}/mirror")
+            crash(kept / ("b" if steps[1:] else "a"), job, steps[-1])
+        return kept
 
-    return begun
+    return lambda *steps: shutil.copytree(made_once(steps), tmp_path, dirs_exist_ok=True)
 
 
 @pytest.fixture
@@ -136,12 +140,6 @@ def flip_a_bit(file):
     data = bytearray(file.read_bytes())
     data[-1] ^= 1
     file.write_bytes(data)
-
-
-def driver_processes():
-    children = Path("/proc/self/task").glob("*/children")
-    pids = [pid for file in children for pid in file.read_text().split()]
-    return {int(p) for p in pids if b"driver_process" in Path(f"/proc/{p}/cmdline").read_bytes()}
 
 
 # Resuming
@@ -249,8 +247,7 @@ def test_a_fetch_may_be_cut_short_anywhere(tmp_path, mirror, begun, finish):
 
 
 def test_a_fetch_that_fails_midway_is_an_error(tmp_path, mirror, begun, finish):
-    begun(6)
-    crash(tmp_path / "b", mirror.job(), 12)
+    begun(6, 12)
     mirror.set("fail", "download optimizer")
     with pytest.raises(CheckpointError, match="Cannot fetch the run"):
         train(tmp_path / "a", mirror.job())
@@ -259,8 +256,7 @@ def test_a_fetch_that_fails_midway_is_an_error(tmp_path, mirror, begun, finish):
 
 
 def test_a_fetch_leaves_a_live_folder_alone(tmp_path, mirror, begun):
-    begun(6)
-    crash(tmp_path / "b", mirror.job(), 12)
+    begun(6, 12)
     before = files_in(tmp_path / "a")
     with traincore.lock_run(tmp_path / "a"), pytest.raises(ConfigError, match="being written"):
         train(tmp_path / "a", mirror.job())
@@ -299,8 +295,7 @@ def test_another_runs_mirror_is_refused(tmp_path, mirror, begun):
 
 
 def test_a_run_that_went_on_in_two_places_is_refused(tmp_path, mirror, begun):
-    begun(6)
-    crash(tmp_path / "b", mirror.job(), 12)
+    begun(6, 12)
     crash(tmp_path / "a", unmirrored(), 17)
     refused(tmp_path / "a", mirror, "separately .* from attempt 2")
 
@@ -473,6 +468,13 @@ def test_an_absent_mount_is_not_an_empty_mirror(tmp_path, mirror):
         train(tmp_path / "a", mirror.job(mirror=f"file://{tmp_path}/mnt/runs/a"))
 
 
+@pytest.mark.parametrize(("below", "match"), [("", "is a file"), ("/a", "Not a directory")])
+def test_a_file_is_not_an_empty_mirror(tmp_path, mirror, below, match):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match=match):
+        train(tmp_path / "a", mirror.job(mirror=f"file://{tmp_path}/file{below}"))
+
+
 def test_a_folder_with_a_checkpoint_goes_on_during_an_outage(
     tmp_path, mirror, begun, finish, caplog
 ):
@@ -510,14 +512,14 @@ def test_an_outage_is_one_warning_and_costs_no_disk(tmp_path, mirror, finish, ca
 
 @pytest.mark.parametrize("timeout", [0, 0.2])
 def test_a_hung_upload_ends_with_the_run(tmp_path, mirror, caplog, timeout):
-    others = driver_processes()
+    others = driver_processes(os.getpid())
     mirror.set("hold", "upload step-00000007")
     trap = at_steps({6: lambda: mirror.wait_for("step-00000005"), 8: mirror.wait_until_held})
     train(tmp_path / "a", mirror.job(close_timeout=timeout, keep_last=1), trap)
     [warning] = caplog.messages
     assert f"checkpoint {LAST}, the end of the history, run.json." in warning
     assert "newest known checkpoint is step-00000005. Time ran out" in warning
-    wait_until(lambda: driver_processes() <= others)
+    wait_until(lambda: driver_processes(os.getpid()) <= others)
     wait_until(lambda: not list(tmp_path.glob("a/checkpoints/.*")))
 
 
@@ -531,10 +533,10 @@ def test_a_mirror_that_never_answers_is_an_error(tmp_path, mirror, monkeypatch):
 def test_a_driver_that_dies_is_started_again(tmp_path, mirror, finish):
     def kill():
         mirror.wait_for("step-00000005")
-        [pid] = driver_processes() - others
+        [pid] = driver_processes(os.getpid()) - others
         os.kill(pid, signal.SIGKILL)
 
-    others = driver_processes()
+    others = driver_processes(os.getpid())
     train(tmp_path / "a", mirror.job(), at_steps({6: kill}))
     assert finish(tmp_path / "b") == LAST
 
@@ -571,8 +573,6 @@ def test_sigterm_to_the_whole_group_is_mirrored(tmp_path, mirror, finish):
     ],
 )
 def test_a_bad_url_is_refused_by_validate(url, match):
-    from traincore_checkpoint import Checkpoints
-
     fsspec.register_implementation("absent", "absentfs.FS", clobber=True, errtxt="Install absentfs")
     with pytest.raises(ConfigError, match=match) as caught:
         Checkpoints(mirror=url).validate()

@@ -3,11 +3,13 @@
 import os
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
 
 import traincore
+from support.mirror_driver import driver_processes
 from support.processes import Child, wait_until
 from support.s3_server import BUCKET, KEYS, S3Server, Stall, train_against
 from support.training import Job, files_in, plain, timeless, timeless_csv, train
@@ -37,6 +39,11 @@ def checkpoints(server, prefix):
     return [p.split("/")[1] for p in server.objects(prefix) if p.endswith("/manifest.json")]
 
 
+def wait_for_a_checkpoint(server, prefix):
+    # Seldom, since a listing takes the cores that the upload needs.
+    wait_until(lambda: checkpoints(server, prefix) or time.sleep(0.2))
+
+
 def is_alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
@@ -49,11 +56,10 @@ def test_kills_during_an_upload_and_a_fetch_lose_nothing(tmp_path, server):
         with Stall(server, request) as stall:
             arguments = stall.url, tmp_path / folder, job, tmp_path / "go", pause_at
             with Child(train_against, *arguments) as child:
-                wait_until(lambda: checkpoints(server, "killed"))
+                wait_for_a_checkpoint(server, "killed")
                 (tmp_path / "go").touch()
                 wait_until(stall.reached.is_set)
-                tasks = Path(f"/proc/{child.pid}/task").glob("*/children")
-                [driver] = [pid for file in tasks for pid in file.read_text().split()]
+                [driver] = driver_processes(child.pid)
                 os.kill(child.pid, signal.SIGKILL)
                 wait_until(lambda: not is_alive(driver))
 
@@ -83,7 +89,7 @@ def test_kills_during_an_upload_and_a_fetch_lose_nothing(tmp_path, server):
 def test_the_server_going_away_changes_no_weight_and_no_generator(tmp_path, server, caplog):
     def trap(place, run):
         if place == "batch" and run.step == 6:
-            wait_until(lambda: checkpoints(server, "outage"))
+            wait_for_a_checkpoint(server, "outage")
             server.stop()
         elif place == "batch" and run.step == 12:
             wait_until(lambda: "cannot upload" in caplog.text)  # so botocore has retried
@@ -104,7 +110,7 @@ def test_a_server_that_stops_answering_does_not_hold_up_the_end(tmp_path, server
 
     def trap(place, run):
         if place == "batch" and run.step == 6:
-            wait_until(lambda: checkpoints(server, "frozen"))
+            wait_for_a_checkpoint(server, "frozen")
             frozen.__enter__()
 
     try:

@@ -7,9 +7,21 @@ import json
 import random
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from fsspec.implementations.local import LocalFileSystem
+
+
+def driver_processes(parent):
+    """The ids of the drivers that a process has started, and that have not ended."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has ended meanwhile
+            is_child = f"\nPPid:\t{parent}\n".encode() in (process / "status").read_bytes()
+            if is_child and b"driver_process" in (process / "cmdline").read_bytes():
+                found.add(int(process.name))
+    return found
 
 
 class Watched(LocalFileSystem):

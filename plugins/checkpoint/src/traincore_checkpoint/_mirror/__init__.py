@@ -35,9 +35,11 @@ class Mirror:
             raise
 
     def start(self, run_folder: Path) -> None:
+        """Begin to upload in the background, now that the run holds its folder's lock."""
         self._courier = Courier(Uploader(self._remote, run_folder), self._driver)
 
     def notify(self) -> None:
+        """A checkpoint was committed."""
         self._courier.notify()
 
     def close(self, timeout: float) -> None:

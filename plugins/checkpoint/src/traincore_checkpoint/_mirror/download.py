@@ -10,8 +10,7 @@ from traincore_checkpoint._manifest import FileSum, Manifest, verify, verify_fil
 from traincore_checkpoint._mirror import blocks
 from traincore_checkpoint._mirror.driver import DriverError
 from traincore_checkpoint._mirror.identity import RUN_FILE, ConflictError, check_same_run, identify
-from traincore_checkpoint._mirror.remote import Remote, oldest_first
-from traincore_checkpoint._retention import reasons_to_keep
+from traincore_checkpoint._mirror.remote import Remote, oldest_first, worth_keeping
 from traincore_checkpoint._shelf import FOLDER, Shelf
 
 
@@ -68,11 +67,10 @@ def _bring_newest(remote: Remote, shelf: Shelf) -> None:
 
 
 def _bring_best(remote: Remote, shelf: Shelf) -> None:
-    """Without them, the run would take a worse one for its best. The rest can stay where it is."""
+    """Fetch the best too, or the run would take a worse one for its best. Others can stay."""
     local = {manifest.name: manifest for manifest in shelf.manifests()}
     both = remote.whole | local
-    manifests = [both[name] for name in oldest_first(both)]
-    for name, reasons in reasons_to_keep(manifests, manifests[-1].policy).items():
+    for name, reasons in worth_keeping(both).items():
         if "best" in reasons and name not in local and not _bring(remote, shelf, both[name]):
             traincore.warn(f"{remote.damaged[name]} The run goes on without that checkpoint.")
 

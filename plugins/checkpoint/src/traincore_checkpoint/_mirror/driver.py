@@ -29,7 +29,7 @@ class DriverError(CheckpointError):
 
 
 class DeniedError(DriverError):
-    """The storage answered that it has no such bucket, or that we may not use it."""
+    """The storage answered that it has no such bucket or folder, or that we may not use it."""
 
 
 class MissingError(DriverError):

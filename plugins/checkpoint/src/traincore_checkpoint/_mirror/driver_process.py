@@ -27,7 +27,10 @@ class Storage:
 
     def names(self) -> list[str]:
         try:
-            return list(self._entries(self._root))
+            names = list(self._entries(self._root))
+            if self._has_folders and self._fs.isfile(self._root):
+                raise NotADirectoryError(f"{self._root} is a file")
+            return names
         except FileNotFoundError:
             pass
         # A misspelt bucket or an absent mount is not an empty mirror.
@@ -111,7 +114,7 @@ def serve(connection: Connection) -> None:
         try:
             storage = storage or Storage(*address)
             answer = "done", getattr(storage, method)(*arguments)
-        except PermissionError as error:
+        except (PermissionError, NotADirectoryError) as error:
             answer = "denied", str(error)
         except FileNotFoundError as error:
             answer = "missing", f"not found: {error}"

@@ -3,7 +3,7 @@
 A checkpoint appears when its manifest is written, and disappears when its manifest is deleted.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from traincore import DamagedCheckpointError
@@ -12,6 +12,7 @@ from traincore_checkpoint._mirror import blocks
 from traincore_checkpoint._mirror.blocks import Block
 from traincore_checkpoint._mirror.driver import Driver, MissingError
 from traincore_checkpoint._mirror.identity import RUN_FILE, ConflictError, Identity, identify
+from traincore_checkpoint._retention import reasons_to_keep
 from traincore_checkpoint._shelf import FOLDER, place_of
 
 BLOCKS_FOLDER = "history-blocks"
@@ -19,6 +20,12 @@ BLOCKS_FOLDER = "history-blocks"
 
 def oldest_first(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (place_of(name), name))
+
+
+def worth_keeping(by_name: Mapping[str, Manifest]) -> dict[str, list[str]]:
+    """Those that the newest one's policy keeps, each with its reasons."""
+    manifests = [by_name[name] for name in oldest_first(by_name)]
+    return reasons_to_keep(manifests, manifests[-1].policy) if manifests else {}
 
 
 class Remote:

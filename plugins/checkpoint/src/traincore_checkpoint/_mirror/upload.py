@@ -12,8 +12,7 @@ from traincore import DamagedCheckpointError
 from traincore_checkpoint._manifest import FILE_NAME, Manifest, verify_file
 from traincore_checkpoint._mirror import blocks
 from traincore_checkpoint._mirror.identity import RUN_FILE, ConflictError, check_same_run, identify
-from traincore_checkpoint._mirror.remote import Remote, oldest_first
-from traincore_checkpoint._retention import reasons_to_keep
+from traincore_checkpoint._mirror.remote import Remote, oldest_first, worth_keeping
 from traincore_checkpoint._shelf import Shelf
 
 
@@ -93,12 +92,13 @@ class Uploader:
 
     def _rotate(self) -> None:
         """Judged only by what is whole in the mirror, of which the newest always stays."""
-        for name in oldest_first(self._remote.whole.keys() - _kept(self._remote.whole)):
+        for name in oldest_first(self._remote.whole.keys() - worth_keeping(self._remote.whole)):
             self._remote.delete(name)
 
     def _due(self, local: Mapping[str, Manifest]) -> dict[str, list[str]]:
+        """What the mirror lacks and would keep, newest first, each with its reasons."""
         mirrored = dict(self._remote.whole)
-        kept = _kept({**local, **mirrored})
+        kept = worth_keeping({**local, **mirrored})
         return {name: kept[name] for name in reversed(oldest_first(kept.keys() - mirrored))}
 
     def _due_blocks(self) -> list[blocks.Block]:
@@ -106,11 +106,6 @@ class Uploader:
 
     def _run_file(self) -> bytes:
         return (self._folder / RUN_FILE).read_bytes()
-
-
-def _kept(by_name: Mapping[str, Manifest]) -> dict[str, list[str]]:
-    manifests = [by_name[name] for name in oldest_first(by_name)]
-    return reasons_to_keep(manifests, manifests[-1].policy) if manifests else {}
 
 
 @contextmanager
