@@ -60,14 +60,15 @@ def test_each_kind_installs_passes_its_checks_and_trains_with_no_edit(tmp_path):
     assert distributions["my-sink"] == "core-plugin-my-sink"
     assert distributions["my-control"] == "core-plugin-my-control"
 
-    assert "24 passed" in environment.run("pytest core-plugin-*/tests", tmp_path)
+    tests = "core-plugin-my-sink/tests core-plugin-my-control/tests"
+    assert "24 passed" in environment.run_module(f"pytest {tests}", tmp_path)
     settings = Path("core-plugin-my-sink/pyproject.toml").read_text()
     Path("mypy.toml").write_text(settings + WITHOUT_TORCH)
     checked = environment.run("mypy --config-file mypy.toml core-plugin-*/src", tmp_path)
     assert "no issues found in 2 source files" in checked
 
     Path("training.py").write_text(TRAINING)
-    environment.run("python training.py", tmp_path)
+    environment.run_module("training", tmp_path)
     assert list(map(json.loads, Path("run/my-sink.jsonl").read_text().splitlines())) == [
         {"step": 2, "epoch": 0, "val/loss": 0.25},
         {"step": 2, "epoch": 0, "epoch/best": 0.25},

@@ -20,7 +20,7 @@ from support.slack_standin import SlackStandin
 from support.tensorboard_reader import read_media_steps, read_scalars
 from support.training import CrashError, files_in
 from support.visdom_server import VisdomServer
-from support.wandb_standin import WandbStandin, wandb_environment
+from support.wandb_standin import WandbStandin, point_wandb_at
 from traincore._cli import main
 from traincore._sinks import inbox, worker
 
@@ -377,17 +377,11 @@ def test_visdom_that_is_down_then_up_then_emptied(folder, tmp_path, monkeypatch)
 
 
 def test_wandb_from_a_cluster_with_no_network(folder, tmp_path, monkeypatch):
-    def use(server=None):
-        for name in [name for name in os.environ if name.startswith("WANDB_")]:
-            monkeypatch.delenv(name)
-        for name, value in wandb_environment(tmp_path / "home", server).items():
-            monkeypatch.setenv(name, value)
-
     monkeypatch.setattr("traincore_wandb.Wandb._ask_the_sdk", lambda self: None)  # a second each
-    use()
+    point_wandb_at(None, tmp_path / "home", monkeypatch)
     train(folder, 4, "wandb")
     with WandbStandin() as server:
-        use(server)
+        point_wandb_at(server, tmp_path / "home", monkeypatch)
         succeeds(folder, "wandb")
         assert (server.run.curve("train/loss"), server.run.exit_code) == (losses(4), 0)
         train(folder, 12, at=11, then=crash)

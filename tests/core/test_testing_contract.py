@@ -95,7 +95,6 @@ _to_release = ExitStack()
 
 @pytest.fixture(autouse=True)
 def _quick_and_tidy(monkeypatch, tmp_path):
-    monkeypatch.setattr(_watching, "PATIENCE", 0.1)
     monkeypatch.setattr("traincore._sinks.worker.FIRST_PAUSE", 0.001)
     monkeypatch.chdir(tmp_path)
     with _to_release:
@@ -243,7 +242,8 @@ def test_a_sound_plugin_passes(plugin, check):
         for index, case in enumerate(cases)
     ],
 )
-def test_a_broken_plugin_is_told_what_to_change(check, plugin, message):
+def test_a_broken_plugin_is_told_what_to_change(check, plugin, message, monkeypatch):
+    monkeypatch.setattr(_watching, "PATIENCE", 0.01)  # what is left open here stays open
     with pytest.raises(AssertionError, match=f"^Plugin '{plugin.__name__}' .*{message}"):
         getattr(Suite(plugin), check)()
 
@@ -252,7 +252,8 @@ def test_every_check_is_shown_to_catch_something():
     assert list(BROKEN) == CHECKS
 
 
-def test_what_is_harmless_is_not_blamed(site):
+def test_what_is_harmless_is_not_blamed(site, monkeypatch):
+    monkeypatch.setattr(_watching, "PATIENCE", 0.2)  # the first run waits this long for the pool
     (site / "slow_sdk.py").write_text("")
     Suite(io_in_constructor(lambda: __import__("slow_sdk"))).test_the_constructor_does_no_io()
     Suite(on_open(lambda self, info: warn(self.token))).test_secrets_are_kept()

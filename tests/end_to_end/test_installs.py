@@ -6,21 +6,22 @@ The tests have no network, so each environment borrows the third-party packages 
 import json
 import shutil
 import subprocess
-import sys
-import sysconfig
-import venv
 import zipfile
 from collections import Counter
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
+from hatchling.build import build_sdist, build_wheel
+
+from support.borrowed_environment import OFFLINE, BorrowedEnvironment
 
 ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(path.name for path in (ROOT / "plugins").iterdir())
 LOCAL_PLUGINS = ["checkpoint", "console", "csv", "early-stopping", "monitor"]
 SCRIPT = """
-import sys, torch, traincore
-assert traincore.__file__.startswith(sys.prefix)
+import os, sys, torch, traincore
+assert traincore.__file__.startswith(os.path.abspath("env/lib"))
 model = torch.nn.Linear(1, 1)
 with traincore.Run("run", state={"model": model}) as run:
     for epoch in run.epochs(int(sys.argv[1])):
@@ -28,14 +29,9 @@ with traincore.Run("run", state={"model": model}) as run:
             (loss := model(x).square().sum()).backward()
             model.bias.data -= 0.1 * model.bias.grad
             run.log({"loss": loss})
-print(run.resumed, run.step, *run.plugins)
+with open("result", "w") as result:
+    print(run.resumed, run.step, *run.plugins, file=result)
 """
-
-
-def call(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +44,7 @@ def clone(tmp_path_factory):
     shutil.copy(ROOT / "pyproject.toml", folder)
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
-        call(*git, *arguments)
+        subprocess.run([*git, *arguments], check=True)
     return folder
 
 
@@ -56,33 +52,33 @@ def clone(tmp_path_factory):
 def dist(clone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     for member in (clone / "core", *(clone / "plugins").iterdir()):
-        call(sys.executable, "-m", "hatchling", "build", "--directory", folder, cwd=member)
+        with chdir(member):
+            build_sdist(str(folder))
+            build_wheel(str(folder))
     return folder
 
 
-class Environment:
+class Environment(BorrowedEnvironment):
     def __init__(self, folder):
+        super().__init__(folder / "env", with_traincore=False)
         self.folder = folder
-        venv.create(folder / "env", symlinks=True)
-        self.python = folder / "env/bin/python"
-        (borrowed := folder / "borrowed").mkdir()
-        for item in Path(sysconfig.get_path("purelib")).iterdir():
-            if not item.name.startswith(("traincore", "core_plugin", "_editable")):
-                (borrowed / item.name).symlink_to(item)
-        (next(folder.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(str(borrowed))
+        (folder / "training.py").write_text(SCRIPT)
 
-    def run(self, *arguments, **options):
-        return call(self.python, *arguments, cwd=self.folder, **options)
+    def install(self, arguments):
+        quick = "--no-compile --no-warn-conflicts"
+        self.run(f"python -m pip install {OFFLINE} {quick} {arguments}", self.folder)
 
-    def install(self, *arguments):
-        self.run("-m", "pip", "install", "--no-index", "--no-build-isolation", *arguments)
+    def uninstall(self, name):
+        self.run(f"python -m pip uninstall --yes {name}", self.folder)
 
     def plugins(self):
-        listed = call(self.python.with_name("traincore"), "list-plugins", "--json")
+        listed = self.run("env/bin/traincore list-plugins --json", self.folder)
         return [plugin["name"] for plugin in json.loads(listed)]
 
     def train(self, epochs):
-        return self.run("-c", SCRIPT, str(epochs)).split()
+        """Whether it resumed, its last step, and its plugins."""
+        self.run_module(f"training {epochs}", self.folder)
+        return (self.folder / "result").read_text().split()
 
     def has_logs_and_checkpoints(self):
         rows = (self.folder / "run/metrics.csv").read_text().splitlines()
@@ -91,12 +87,12 @@ class Environment:
 
 def test_by_name_from_dist_and_then_with_fewer_plugins(dist, tmp_path):
     environment = Environment(tmp_path)
-    environment.install("--find-links", dist, "core-plugin-csv", "core-plugin-checkpoint")
+    environment.install(f"--find-links {dist} core-plugin-csv core-plugin-checkpoint")
     assert environment.train(1) == ["False", "3", "csv", "checkpoint"]
     assert environment.has_logs_and_checkpoints()
-    environment.run("-m", "pip", "uninstall", "--yes", "core-plugin-csv")
+    environment.uninstall("core-plugin-csv")
     assert environment.train(2) == ["True", "6", "checkpoint"]
-    environment.run("-m", "pip", "uninstall", "--yes", "core-plugin-checkpoint")
+    environment.uninstall("core-plugin-checkpoint")
     assert environment.train(1) == ["False", "3"]
 
 
@@ -112,9 +108,9 @@ def test_from_a_checkout_and_from_git(source, clone, tmp_path):
 @pytest.mark.parametrize("name", ["slack", "tensorboard", "visdom", "wandb"])
 def test_a_dashboard_installs_alone(name, dist, tmp_path):
     environment = Environment(tmp_path)
-    environment.install("--find-links", dist, f"core-plugin-{name}")
+    environment.install(f"--find-links {dist} core-plugin-{name}")
     assert environment.plugins() == [name]
-    checked = environment.run("-m", "traincore", "list-plugins", "--check")
+    checked = environment.run("python -m traincore list-plugins --check", tmp_path)
     assert "1 of 1 plugins load" in checked
 
 

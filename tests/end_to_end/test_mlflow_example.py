@@ -12,7 +12,8 @@ EXAMPLE = Path(__file__).parents[2] / "docs/examples/core-plugin-mlflow"
 def test_it_installs_and_passes_its_tests(tmp_path):
     copy = shutil.copytree(EXAMPLE, tmp_path / EXAMPLE.name, ignore=shutil.ignore_patterns(".*"))
     environment = BorrowedEnvironment(tmp_path / "environment")
-    output = environment.run(f"pip install . && pytest -q --basetemp {tmp_path}/temp", copy)
+    environment.run("pip install .", copy)
+    output = environment.run_module(f"pytest -q --basetemp {tmp_path}/temp", copy)
     assert re.search(r"^\d+ passed(?!.*skipped)", output, re.MULTILINE), output
 
 

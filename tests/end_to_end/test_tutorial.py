@@ -4,7 +4,7 @@ import re
 import shlex
 
 from support.borrowed_environment import BorrowedEnvironment
-from support.manual import DOCS, code_blocks
+from support.pages import DOCS, code_blocks
 from traincore import testing
 
 PAGE = "writing-plugins.md"
@@ -24,8 +24,10 @@ def test_the_tutorial_ends_with_a_working_wheel(tmp_path):
     *steps, printed = code_blocks(PAGE, "From an empty folder to a wheel")
     (empty := tmp_path / "empty").mkdir()
     environment = BorrowedEnvironment(tmp_path / "environment")
-    output = environment.run("\n".join(map(as_shell, steps)), empty)
-    assert "11 passed" in output
+    before, after = "\n".join(map(as_shell, steps)).split("\npytest\n")
+    package = environment.run(f"{before}\npwd", empty).splitlines()[-1]
+    assert "11 passed" in environment.run_module("pytest", package)
+    output = environment.run(after, package)
     assert "The database's name in the run's folder." in output
     assert output.endswith(printed.code)
     assert list(tmp_path.glob("environment/lib/*/site-packages/traincore_sqlite/cli.py"))

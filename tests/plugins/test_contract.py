@@ -1,14 +1,13 @@
 """Each of our plugins passes the suite that we give to other authors."""
 
 import csv
-import os
 
 import pytest
 
 from support.slack_standin import SlackStandin
 from support.tensorboard_reader import read_scalars
 from support.visdom_server import VisdomServer
-from support.wandb_standin import WandbStandin, wandb_environment
+from support.wandb_standin import WandbStandin, point_wandb_at
 from traincore import read_run
 from traincore._plugins.discovery import FIRST_PARTY
 from traincore.testing import PluginContract
@@ -93,12 +92,17 @@ class TestWandb(PluginContract):
     bad_options = ({"mode": "sideways"},)
 
     @pytest.fixture(autouse=True)
-    def _server(self, tmp_path, monkeypatch):
-        for name in [name for name in os.environ if name.startswith("WANDB_")]:
-            monkeypatch.delenv(name)
+    def _server(self, tmp_path, monkeypatch, request):
+        # The check of the settings takes a second for each run. The other tests make it.
+        if request.node.name in (
+            "test_every_outcome",
+            "test_an_empty_run",
+            "test_odd_values",
+            "test_resume",
+        ):
+            monkeypatch.setattr("traincore_wandb.Wandb._ask_the_sdk", lambda self: None)
         with WandbStandin() as self.server:
-            for name, value in wandb_environment(tmp_path / "home", self.server).items():
-                monkeypatch.setenv(name, value)
+            point_wandb_at(self.server, tmp_path / "home", monkeypatch)
             yield
 
     def read_back(self, folder):
