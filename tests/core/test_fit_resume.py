@@ -1,7 +1,9 @@
 """With any option, `fit` equals a plain loop, however often it is stopped and started again."""
 
 import signal
+from collections.abc import Container
 from contextlib import suppress
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -48,10 +50,18 @@ def saving(every_steps):
     return {"checkpoint": {"every_steps": every_steps, "every_epochs": None}}
 
 
-def stop_at(run, steps):
+@dataclass
+class StopAt:
     """At the end of each of these steps, and of any epoch that they end."""
-    for event in ("step_end", "epoch_end"):
-        run.on(event)(lambda: run.step in steps and run.request_stop())
+
+    steps: Container[int]
+
+    @traincore.hookimpl
+    def on_step_end(self, run):
+        if run.step in self.steps:
+            run.request_stop()
+
+    on_epoch_end = on_step_end
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -70,8 +80,7 @@ def test_unbroken_or_resumed_it_equals_the_plain_loop(name, tmp_path, caplog):
     steps = range(1, run.step + 1) if name == "everything" else (per_epoch + 1, 2 * per_epoch)
     while attempts == 0 or run.outcome != "completed":
         attempts += 1
-        with job.run(tmp_path / "broken", saving(None)) as run:
-            stop_at(run, steps)
+        with job.run(tmp_path / "broken", saving(None) | {"stop": StopAt(steps)}) as run:
             result = job.fit(run, metrics=METRICS)
     assert attempts == 1 + len(steps) + sum(step % per_epoch == 0 for step in steps)
     assert result == expected
