@@ -2,12 +2,10 @@
 
 import io
 import ipaddress
-import os
 import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,26 +19,28 @@ import traincore
 from support import all_plugins, tensorboard_reader
 from support.processes import wait_until
 from support.ranks import Parallel, parallel_training, results, run_ranks
-from support.slack_standin import SlackStandin
+from support.slack_standin import TOKEN, SlackStandin
 from support.training import Job, plain, train
 from support.visdom_server import VisdomServer
-from support.wandb_standin import WandbStandin, wandb_environment
+from support.wandb_standin import API_KEY, WandbStandin, point_wandb_at
+
+SECRET = "hunter2-is-not-for-uploading"
 
 
 @pytest.fixture
-def services(tmp_path):
-    with ExitStack() as stack:
-        visdom = stack.enter_context(VisdomServer(tmp_path / "visdom"))
-        wandb, slack = stack.enter_context(WandbStandin()), stack.enter_context(SlackStandin())
-        variables = wandb_environment(tmp_path / "home", wandb) | {
-            "TRAINCORE_PLUGINS": "tensorboard,wandb,visdom,slack",
-            "TRAINCORE_VISDOM__URL": visdom.url,
-            **{f"TRAINCORE_SLACK__{k.upper()}": v for k, v in slack.token_options.items()},
-        }
-        outside = {k: v for k, v in os.environ.items() if not k.startswith("WANDB_")}
-        yield SimpleNamespace(
-            visdom=visdom, wandb=wandb, slack=slack, variables=outside | variables
-        )
+def services(tmp_path, monkeypatch):
+    """Turns on the four dashboards, for the processes that a test starts."""
+    with (
+        VisdomServer(tmp_path / "visdom") as visdom,
+        WandbStandin() as wandb,
+        SlackStandin() as slack,
+    ):
+        point_wandb_at(wandb, tmp_path / "home", monkeypatch)
+        monkeypatch.setenv("TRAINCORE_PLUGINS", "tensorboard,wandb,visdom,slack")
+        monkeypatch.setenv("TRAINCORE_VISDOM__URL", visdom.url)
+        for name, value in slack.token_options.items():
+            monkeypatch.setenv(f"TRAINCORE_SLACK__{name.upper()}", value)
+        yield SimpleNamespace(visdom=visdom, wandb=wandb, slack=slack)
 
 
 def addresses_in(trace):
@@ -51,28 +51,35 @@ def pixels(png):
     return np.asarray(PIL.Image.open(io.BytesIO(png))).tolist()
 
 
-def test_a_killed_run_has_one_history_in_every_back_end_and_calls_only_loopback(services, tmp_path):
+def test_a_killed_run_has_one_history_in_every_back_end_and_calls_only_loopback(
+    services, tmp_path, monkeypatch
+):
     if shutil.which("strace") is None:
         pytest.skip("strace is not installed")
     folder, trace = tmp_path / "digits", tmp_path / "trace"
-    watched = ["strace", "-f", "--seccomp-bpf", "-A", "-o", trace, "-e", "connect,sendto,sendmsg"]
-    command = [*watched, sys.executable, "-m", "support.all_plugins", folder]
-    options = {"env": services.variables, "cwd": Path(__file__).parents[1], "text": True}
+    watched = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "connect,sendto,sendmsg"]
+    command = [
+        *watched,
+        sys.executable,
+        "-m",
+        "support.all_plugins",
+        folder,
+        f"--password={SECRET}",
+    ]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
-    ) as first:
-        assert first.stdout.readline() == "ready\n"
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], text=True, **pipes) as script:
+        assert script.stdout.readline() == "ready\n", script.stderr.read()
         wait_until(
             lambda: services.wandb.runs and len(services.wandb.run.curve("train/loss")) == 12
         )
         wait_until(lambda: services.slack.posts)
-    assert traincore.read_run(folder).status == "killed"
-    second = subprocess.run(command, capture_output=True, **options)
-    assert second.returncode == 0, second.stderr
-    assert "step 10" in second.stderr
+        output, errors = script.communicate()  # the end of its input lets the kill come
+    assert (output, script.returncode) == ("killed\n", 0), errors
+    assert "step 10" in errors.partition("Resuming")[2].splitlines()[0]
 
     assert torch.load(folder.with_suffix(".pt")) == plain(all_plugins.JOB)
+    monkeypatch.delenv("TRAINCORE_PLUGINS")
     train(tmp_path / "bare", Job(plugins=[]))
     table = pd.read_csv(folder / "metrics.csv")
     boards, panes = tensorboard_reader.read_scalars(folder), services.visdom.curves("digits")
@@ -101,13 +108,14 @@ def test_a_killed_run_has_one_history_in_every_back_end_and_calls_only_loopback(
     addresses = set(addresses_in(trace.read_text()))
     assert addresses
     assert [each for each in addresses if not ipaddress.ip_address(each).is_loopback] == []
-    secrets = [services.variables[n].encode() for n in ("WANDB_API_KEY", "TRAINCORE_SLACK__TOKEN")]
+    secrets = API_KEY.encode(), TOKEN.encode(), SECRET.encode()
     files = [file for file in folder.rglob("*") if file.is_file()]
     assert [file for file in files if any(s in file.read_bytes() for s in secrets)] == []
+    assert not any(secret in body for body in services.wandb.bodies for secret in secrets)
 
 
 def test_four_ranks_make_one_dashboard_run_and_one_thread(services, tmp_path):
-    job = Parallel(epochs=1, environment=services.variables)
+    job = Parallel(epochs=1)
     results(run_ranks(4, parallel_training, tmp_path / "digits", job))
     assert [step for step, _ in services.wandb.run.curve("train/loss")] == [1, 2, 3]
     assert len(services.wandb.runs) == len(list(tmp_path.glob("digits/tensorboard/events*"))) == 1

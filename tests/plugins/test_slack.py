@@ -5,13 +5,14 @@ import math
 import os
 import random
 import signal
-import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import traincore
+from support.processes import wait_until
+from support.servers import hurry_sinks
 from support.slack_standin import TOKEN, WEBHOOK_PATH, SlackStandin
 from traincore_slack import _outbox
 from traincore_slack._alerts import Alerts
@@ -24,6 +25,7 @@ HOSTILE = "<!channel> @here <https://example.com|click> & ``` *bold* \ud800"
 def slack(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(_outbox, "_SPACING", 0.05)
+    hurry_sinks(monkeypatch)
     with SlackStandin() as slack:
         yield slack
 
@@ -36,13 +38,6 @@ def options(request, slack):
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "digits"
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
 
 
 def fit(run, losses, fail_at=None):
@@ -127,15 +122,16 @@ def test_a_deleted_first_message_is_replaced(folder, slack):
     assert "finished" in slack.posts[-1].text
 
 
-def test_preemption_names_the_checkpoint_and_goes_before_waiting_alerts(folder, slack):
+def test_preemption_names_the_checkpoint_and_goes_before_waiting_alerts(folder, slack, monkeypatch):
+    monkeypatch.setattr(_outbox, "_SPACING", 3600)  # so that the alert waits until the end
+
     def preempted():
         plugins = {"checkpoint": {}, "slack": slack.webhook_options}
         with traincore.Run(folder, plugins=plugins) as run:
             for step in run.train(range(1, 10)):
                 if step == 3:
-                    slack.fail_next(429, retry_after=1)
+                    wait_until(lambda: slack.posts)
                     run.alert("waiting")
-                    wait_until(lambda: slack.requests and not slack._scripted)
                     os.kill(os.getpid(), signal.SIGTERM)
 
     with pytest.raises(SystemExit):
@@ -203,37 +199,46 @@ def test_a_wrong_channel_is_reported_with_its_fix(folder, slack, caplog):
 
 @pytest.mark.parametrize("outage", [500, "hang"])
 def test_an_outage_gives_one_warning_and_loses_nothing(folder, slack, outage, caplog, monkeypatch):
+    patience = _outbox._TIMEOUT
     monkeypatch.setattr(_outbox, "_TIMEOUT", 0.3)
     slack.outage = outage
     with traincore.Run(folder, plugins={"slack": slack.token_options}) as run:
         run.alert("during the outage")
         wait_until(lambda: len(slack.requests) >= 2)
         assert len(caplog.records) == 1
+        monkeypatch.setattr(_outbox, "_TIMEOUT", patience)
         slack.outage = None
         wait_until(lambda: slack.posts)
     assert {text[0] for text in slack.texts} == {"▶", "🔔", "✅"}
 
 
-def test_when_time_is_short_the_end_goes_first(folder, slack):
-    slack.outage = 500
-    with traincore.Run(folder, plugins={"slack": slack.webhook_options}, close_timeout=5) as run:
+@pytest.mark.parametrize(("close_timeout", "outage"), [(14, None), (60, 500)])
+def test_when_time_is_short_or_slack_is_failing_the_end_goes_first(
+    folder, slack, close_timeout, outage, monkeypatch
+):
+    monkeypatch.setattr(_outbox, "_SPACING", 3600)  # so that the alert waits until the end
+    if outage:
+        slack.fail_next(outage)
+    plugins = {"slack": slack.webhook_options}
+    with traincore.Run(folder, plugins=plugins, close_timeout=close_timeout) as run:
+        wait_until(lambda: slack.requests)
         run.alert("less urgent")
-        slack.outage = None
     texts = [text for text in slack.texts if "started" not in text]
     assert [text[0] for text in texts] == ["✅", "🔔"]
 
 
 def test_users_text_stays_text_and_within_the_limits(tmp_path, slack, options):
     """The stand-in fails the test if anything could ping, link or be refused."""
-    huge = HOSTILE + "&😀" * 50_000
-    hparams = {f"{HOSTILE}{number}": huge for number in range(20)}
+    long, huge = HOSTILE + "&😀" * 2500, HOSTILE + "&😀" * 50_000
+    hparams = {"huge": huge} | {f"{HOSTILE}{number}": long for number in range(20)}
 
     def fail():
         with traincore.Run(
             tmp_path / "<!here>", hparams=hparams, plugins={"slack": options}
         ) as run:
+            run.alert(huge)
             for length in range(30):
-                run.alert("x" * length + huge)
+                run.alert("x" * length + long)
             raise RuntimeError(f"{huge}\n````\n{HOSTILE}")
 
     with pytest.raises(RuntimeError):
@@ -259,13 +264,14 @@ def test_the_secret_appears_nowhere(folder, slack, options, caplog):
 
     def fail():
         with traincore.Run(folder, hparams={"to": secret}, plugins={"slack": options}) as run:
+            wait_until(lambda: "Slack is failing" in caplog.text)
             run.alert(f"sent to {secret}")
             raise RuntimeError(secret)
 
     with pytest.raises(RuntimeError):
         fail()
     files = [file.read_text("latin-1") for file in folder.rglob("*") if file.is_file()]
-    assert "Slack is failing" in caplog.text or "failed" in slack.texts[0]
+    assert any("failed" in text for text in slack.texts)
     for text in (caplog.text, *files, *(repr(post.body) for post in slack.posts)):
         assert "webhook0secret" not in text
         assert TOKEN not in text

@@ -4,16 +4,11 @@ import base64
 import io
 import math
 import re
-import runpy
 import shutil
-import signal
-import subprocess
-import sys
-import threading
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import cache
 from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import PIL.Image
@@ -21,8 +16,10 @@ import pytest
 import torch
 
 import traincore
-from support.visdom_page import chromium, visdom_page
-from support.visdom_server import VERSIONS, VisdomServer, wait_until
+from support.processes import Child, run_child, run_script, wait_until
+from support.servers import Standin, hurry_sinks
+from support.visdom_page import chromium_tab, visdom_page
+from support.visdom_server import VERSIONS, VisdomServer
 from traincore_visdom import Visdom, _board, _client, _sink
 
 MARKUP = '<img src=x onerror="window.ran = true"> & <b>$5$</b>'
@@ -33,22 +30,18 @@ on_both_versions = pytest.mark.parametrize("version", VERSIONS)
 @pytest.fixture(autouse=True)
 def _no_pause_between_rounds(monkeypatch):
     monkeypatch.setattr(_sink, "_SHORTEST_PAUSE", 0)
+    hurry_sinks(monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def shared_servers(tmp_path_factory):
-    started = {}
+    with ExitStack() as stack:
 
-    def get(version):
-        if version not in started:
-            server = VisdomServer(tmp_path_factory.mktemp("visdom"), version)
-            server.start()
-            started[version] = server
-        return started[version]
+        @cache
+        def get(version):
+            return stack.enter_context(VisdomServer(tmp_path_factory.mktemp("visdom"), version))
 
-    yield get
-    for server in started.values():
-        server.stop()
+        yield get
 
 
 @pytest.fixture
@@ -98,37 +91,22 @@ def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.name == "traincore"]
 
 
-@contextmanager
-def proxy_for(server):
+class Proxy(Standin):
     """Passes requests on, unless its `refuse(body)` gives a status to answer with."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            if status := proxy.refuse(body):
-                proxy.refusals += 1
-                reply = b"<html>No.</html>"
-            else:
-                upstream = HTTPConnection("127.0.0.1", server.port)
-                upstream.request("POST", self.path, body)
-                response = upstream.getresponse()
-                status, reply = response.status, response.read()
-                upstream.close()
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(reply)
+    def __init__(self, server):
+        super().__init__()
+        self.refuse, self.refusals = lambda body: None, 0
+        self._port = server.port
 
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
-        proxy.url = f"http://127.0.0.1:{proxy.server_port}"
-        proxy.refuse, proxy.refusals = lambda body: None, 0
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield proxy
-        finally:
-            proxy.shutdown()
+    def _answer(self, method, path, headers, body):
+        if status := self.refuse(body):
+            self.refusals += 1
+            return status, "<html>No.</html>"
+        with closing(HTTPConnection("127.0.0.1", self._port)) as upstream:
+            upstream.request(method, path, body)
+            response = upstream.getresponse()
+            return response.status, response.read().decode()
 
 
 # Curves
@@ -275,40 +253,32 @@ def test_media_under_ever_new_names_are_all_shown_but_only_the_newest_are_kept(
 # Kills, restarts and outages
 
 KILLED_AT_47 = """
-import sys, traincore
-plugins = {{"visdom": {{"url": {url!r}}}, "checkpoint": {{"every_steps": 40}}}}
-with traincore.Run({folder!r}, plugins=plugins, strict=True) as run:
+import signal, sys, traincore
+plugins = {"visdom": {"url": sys.argv[2]}, "checkpoint": {"every_steps": 40, "background": False}}
+with traincore.Run(sys.argv[1], plugins=plugins, strict=True) as run:
     for _ in run.train(range(100)):
-        if run.step == 48 and not run.resumed:
-            sys.stdin.read()
-        run.log({{"a": run.step + 1000 * run.resumed}})
+        while run.step == 48 and not run.resumed:
+            signal.pause()
+        run.log({"a": run.step + 1000 * run.resumed})
         if run.step == 10:
-            run.log({{"note": traincore.Text("early")}})
+            run.log({"note": traincore.Text("early")})
         if run.step > 45:
-            run.log({{"after" if run.resumed else "superseded": 1}})
+            run.log({"after" if run.resumed else "superseded": 1})
 """
 
 
-def test_after_a_kill_each_step_shows_once(server, folder, tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(KILLED_AT_47.format(url=server.url, folder=str(folder)))
-    with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE) as process:
-        try:
-            wait_until(
-                lambda: (
-                    process.poll() is not None
-                    or (
-                        len(server.curves(folder.name).get("superseded", {}).get("train", ())) == 2
-                        and any(folder.glob("checkpoints/[!.]*"))
-                    )
-                )
-            )
-        finally:
-            process.kill()
-    assert process.returncode == -signal.SIGKILL
+def test_after_a_kill_each_step_shows_once(server, folder):
+    def superseded():
+        return server.curves(folder.name).get("superseded", {}).get("train", ())
+
+    script = run_script, KILLED_AT_47, folder, server.url
+    with Child(*script):  # which is killed on the way out
+        wait_until(lambda: len(superseded()) == 2)
+    assert traincore.read_run(folder).status == "killed"
     assert server.curves(folder.name)["a"]["train"] == [(step, step) for step in range(1, 48)]
 
-    runpy.run_path(str(script))
+    second = run_child(*script)
+    assert second.code == 0, second.output
     curves = server.curves(folder.name)
     assert curves["a"]["train"] == [(step, step + 1000 * (step > 40)) for step in range(1, 101)]
     assert curves["after"]["train"] == [(step, 1) for step in range(46, 101)]
@@ -360,7 +330,7 @@ def test_a_server_that_starts_late_or_restarts_empty_is_sent_everything(folder, 
 
 
 def test_training_goes_on_while_the_server_answers_500(server, folder, caplog):
-    with proxy_for(server) as proxy, start(folder, proxy.url, strict=False) as run:
+    with Proxy(server) as proxy, start(folder, proxy.url, strict=False) as run:
         train(run, 5)
         wait_until(lambda: shown_losses(server, folder))
         proxy.refuse = lambda body: b'"loss"' in body and 500
@@ -386,7 +356,7 @@ def test_training_goes_on_while_the_server_hangs(server, folder, caplog, monkeyp
 
 
 def test_a_pane_that_is_too_large_for_a_proxy_holds_up_no_other(server, folder, caplog):
-    with proxy_for(server) as proxy:
+    with Proxy(server) as proxy:
         proxy.refuse = lambda body: len(body) > 10_000 and 413
         with start(folder, proxy.url) as run:
             run.log({"essay": traincore.Text("word " * 5000)})
@@ -398,7 +368,7 @@ def test_a_pane_that_is_too_large_for_a_proxy_holds_up_no_other(server, folder, 
 
 def test_another_kind_of_server_is_named_as_such(server, folder):
     info = traincore.SinkInfo(run_id="abc", run_folder=folder, folder=folder)
-    with proxy_for(server) as proxy:
+    with Proxy(server) as proxy:
         proxy.refuse = lambda body: 200
         with pytest.raises(_client.VisdomError, match="does not answer as Visdom does"):
             Visdom(url=proxy.url).open_sink(info)
@@ -472,13 +442,13 @@ def test_a_mistake_in_the_options_is_named(options, message):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
+def tab():
+    with chromium_tab() as tab:
+        yield tab
 
 
 @on_both_versions
-def test_the_page_draws_the_curves_and_shows_text_as_text(server, folder, browser):
+def test_the_page_draws_the_curves_and_shows_text_as_text(server, folder, tab):
     media = {
         MARKUP: traincore.Text(MARKUP),
         "rows": traincore.Table([[MARKUP]], columns=[MARKUP]),
@@ -491,7 +461,7 @@ def test_the_page_draws_the_curves_and_shows_text_as_text(server, folder, browse
             for _ in run.train(range(100)):
                 run.log({"loss": math.inf if run.step == 50 else 1 / run.step})
             wait_until(lambda: shown_losses(server, folder))
-            page = stack.enter_context(visdom_page(browser, server, folder.name))
+            page = stack.enter_context(visdom_page(tab, server, folder.name))
             page.wait_for_selector(".scatterlayer .js-line")
             # The rest must reach the page while it is open.
             evaluate(run, {"loss": 0.5, **media})

@@ -1,4 +1,7 @@
-"""A script that names no dashboard: the environment turns them on."""
+"""A script that names no dashboard: the environment turns them on.
+
+It makes two attempts at a run. The first is a forked process, which spares an import of torch.
+"""
 
 import os
 import signal
@@ -41,4 +44,7 @@ def trap(place, run):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    if os.fork():
+        os.wait()
+        print(traincore.read_run(folder).status, flush=True)
     torch.save(training.train(folder, JOB, trap), folder.with_suffix(".pt"))

@@ -1,5 +1,6 @@
 """Real processes for tests of kills and signals, forked from one that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -11,6 +12,7 @@ from contextlib import suppress
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
+        "packaging.requirements",
         "torch._dynamo",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
@@ -28,7 +30,10 @@ def wait_until(condition, timeout=60):
     return result
 
 
-def _main(function, arguments, results, output):
+def _main(function, arguments, environment, results, output):
+    os.environ.clear()  # the fork server has that of whichever test first needed it
+    os.environ.update(environment)
+    gc.freeze()  # or a collection, or a resume, would walk and so copy all that was imported
     os.setsid()  # so that a test can signal the whole group, as a scheduler does
     with open(output, "a") as file:  # noqa: PTH123
         os.dup2(file.fileno(), sys.stdout.fileno())
@@ -44,7 +49,7 @@ class Child:
         self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         self._results, sender = _context.Pipe(duplex=False)
         self._process = _context.Process(
-            target=_main, args=(function, arguments, sender, self._output.name)
+            target=_main, args=(function, arguments, dict(os.environ), sender, self._output.name)
         )
         self._process.start()
         sender.close()
@@ -77,3 +82,9 @@ class Child:
 def run_child(function, *arguments):
     with Child(function, *arguments) as child:
         return child.wait()
+
+
+def run_script(source, *arguments):
+    """For a `Child`: what `python -c` does, without its seconds of importing torch."""
+    sys.argv[1:] = map(str, arguments)
+    exec(source, {"__name__": "__main__"})

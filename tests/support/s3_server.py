@@ -7,17 +7,16 @@ with S3Server(tmp_path) as server:
 
 import os
 import select
-import signal
 import socket
-import subprocess
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
 from support import training
 from support.processes import wait_until
+from support.servers import ServerProcess, free_ports
 
 BUCKET = "training"
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "S3cret-of-the-test-server"}
@@ -52,74 +51,34 @@ def point_clients_at(endpoint, monkeypatch):
         monkeypatch.setitem(fsspec.config.conf, protocol, {})
 
 
-class S3Server:
+class S3Server(ServerProcess):
     """Keeps its ports and objects over a restart. Writes wait some 15 seconds after each start."""
 
     def __init__(self, folder):
         if not (_HOME / "has-server").exists():
             pytest.skip("needs SeaweedFS: run .ci/install-seaweedfs")
-        self._folder = Path(folder)
-        self._process = None
-        with ExitStack() as stack:
-            free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _PORTS]
-            self._ports = {name: s.getsockname()[1] for name, s in zip(_PORTS, free, strict=True)}
+        super().__init__(folder)
+        self._ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
         self.port = self._ports["s3.port"]
         self.url = f"http://127.0.0.1:{self.port}"
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *error):
-        self.stop()
 
     def point_clients_here(self, monkeypatch):
         point_clients_at(self.url, monkeypatch)
 
     def start(self):
-        self._folder.mkdir(exist_ok=True)
         # Without -ip it would use the machine's outside address.
         command = [_HOME / "bin/weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.peers=none", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
         command += ["-master.volumeSizeLimitMB=256", "-volume.max=50", "-volume.minFreeSpace=0"]
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
         command += [f"-{name}={port}" for name, port in self._ports.items()]
-        log = self._folder / "server.log"
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                command,
-                cwd=self._folder,
-                env=KEYS | {"HOME": str(self._folder), "TMPDIR": str(self._folder)},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        try:
-            wait_until(lambda: self._process.poll() is not None or self._listens())
-            assert self._process.poll() is None, log.read_text()
-            self.files = self._client()
-            wait_until(self._stores)
-        except BaseException:
-            self.stop()
-            raise
+        self.files = self._client()
+        self._launch(command, KEYS)
 
     def stop(self):
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-            for name, port in self._ports.items():  # no option moves these
-                Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(
-                    missing_ok=True
-                )
-
-    @contextmanager
-    def frozen(self):
-        """Meanwhile, connections are accepted and never answered."""
-        self._process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self._process.send_signal(signal.SIGCONT)
+        super().stop()
+        for name, port in self._ports.items():  # no option moves these
+            Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
     def objects(self, prefix):
         """The paths below a prefix of the bucket."""
@@ -143,13 +102,8 @@ class S3Server:
             files.connect()
         return files
 
-    def _listens(self):
+    def _is_ready(self):
         with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-            return True
-        return False
-
-    def _stores(self):
-        with suppress(OSError):
             self.files.makedirs(BUCKET, exist_ok=True)
             self.files.pipe_file(f"{BUCKET}/ready", bytes(4096))
             return True

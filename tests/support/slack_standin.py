@@ -11,12 +11,11 @@ Leaving the block fails if any request broke the contract, or could have pinged 
 import html
 import json
 import re
-import threading
 import time
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from support.servers import Standin
 
 TOKEN = "xoxb-0000-standin-Token0for0tests0only"
 WEBHOOK_PATH = "/services/T000/B000/Standin0webhook0secret"
@@ -48,32 +47,18 @@ def shown(body):
     return html.unescape("\n".join(block["text"]["text"] for block in body["blocks"]))
 
 
-class SlackStandin:
-    """Set `outage` to a status, to "hang", or back to None. `fail_next` scripts single answers."""
-
+class SlackStandin(Standin):
     def __init__(self):
+        super().__init__()
         self.posts = []
-        self.requests = []  # the time at which each came
         self.violations = []
-        self.outage = None
+        self.webhook_options = {"webhook_url": self.url + WEBHOOK_PATH}
+        self.token_options = {"token": TOKEN, "channel": CHANNEL, "api_url": f"{self.url}/api/"}
         self._scripted = deque()
         self._allowance, self._allowance_time, self._limited_until = _BURST, time.monotonic(), 0
-        self._lock = threading.Lock()
-        self._closing = threading.Event()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.standin = self
-        url = f"http://127.0.0.1:{self._server.server_port}"
-        self.webhook_options = {"webhook_url": url + WEBHOOK_PATH}
-        self.token_options = {"token": TOKEN, "channel": CHANNEL, "api_url": f"{url}/api/"}
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
-        return self
 
     def __exit__(self, *_):
-        self._closing.set()
-        self._server.shutdown()
-        self._server.server_close()
+        super().__exit__()
         assert not self.violations
 
     @property
@@ -83,21 +68,16 @@ class SlackStandin:
     def fail_next(self, status, body="", retry_after=None):
         self._scripted.append((status, body, retry_after))
 
-    def answer(self, path, headers, data):
-        self.requests.append(now := time.monotonic())
-        if outage := self.outage:
-            while self.outage == "hang" and not self._closing.wait(0.02):
-                pass
-            return 500 if outage == "hang" else outage, "outage", None
-        with self._lock:
-            if now < self._limited_until:
-                self.violations.append("a request came before Retry-After had passed")
-            answer = (
-                self._scripted.popleft() if self._scripted else self._serve(path, headers, data)
-            )
-            if answer[0] == 429:
-                self._limited_until = now + int(answer[2])
-            return answer
+    def _answer(self, method, path, headers, data):
+        if (now := time.monotonic()) < self._limited_until:
+            self.violations.append("a request came before Retry-After had passed")
+        status, reply, retry_after = (
+            self._scripted.popleft() if self._scripted else self._serve(path, headers, data)
+        )
+        if status != 429:
+            return status, reply
+        self._limited_until = now + retry_after
+        return status, reply, ("Retry-After", retry_after)
 
     def _serve(self, path, headers, data):
         is_api = path.startswith("/api/")
@@ -157,25 +137,3 @@ def _problems(body):
     for text in (body.get("text", ""), *(block["text"]["text"] for block in blocks)):
         if found := re.search(r"[<>\ud800-\udfff]|&(?!amp;|lt;|gt;)", text):
             yield f"{found[0]!r} is not escaped"
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def handle(self):
-        with suppress(ConnectionError):  # the client gave up
-            super().handle()
-
-    def do_POST(self):
-        data = self.rfile.read(int(self.headers["Content-Length"]))
-        status, reply, retry_after = self.server.standin.answer(self.path, self.headers, data)
-        is_json = isinstance(reply, dict)
-        data = (json.dumps(reply) if is_json else reply).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json" if is_json else "text/plain")
-        self.send_header("Content-Length", str(len(data)))
-        if retry_after is not None:
-            self.send_header("Retry-After", str(retry_after))
-        self.end_headers()
-        self.wfile.write(data)
-
-    def log_message(self, *_):
-        pass

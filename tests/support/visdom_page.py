@@ -10,6 +10,7 @@ _FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # numeric addresses too
     "--no-proxy-server",
     "--disable-gpu",
+    "--disable-software-rasterizer",
     "--disable-quic",
     "--disable-background-networking",
     "--disable-component-update",
@@ -18,23 +19,24 @@ _FLAGS = [
 
 
 @contextmanager
-def chromium():
+def chromium_tab():
+    """Worth sharing: a new tab costs more than loading a page in it."""
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_FLAGS)
+        browser = playwright.chromium.launch(executable_path=program, args=_FLAGS)
+        yield browser.new_page(viewport={"width": 1400, "height": 1000})
 
 
 @contextmanager
-def visdom_page(browser, server, env, width=1400, height=1000):
+def visdom_page(tab, server, env):
     server.require_page()
-    page = browser.new_page(viewport={"width": width, "height": height})
     requested = []
-    page.on("request", lambda request: requested.append(request.url))
+    tab.on("request", lambda request: requested.append(request.url))
     try:
-        page.goto(f"{server.url}/env/{env}")
-        yield page
+        tab.goto(f"{server.url}/env/{env}")
+        yield tab
     finally:
-        page.close()
+        tab.goto("about:blank")
     assert [url for url in requested if not url.startswith((server.url, "data:", "blob:"))] == []

@@ -9,16 +9,12 @@ import base64
 import hashlib
 import json
 import os
-import signal
-import socket
-import subprocess
 import urllib.request
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from support.processes import wait_until
+from support.servers import ServerProcess, free_ports
 
 VERSIONS = ("0.2.4", "0.3")
 
@@ -26,7 +22,7 @@ _TOOLS = Path(__file__).parents[2] / ".tools"
 _MAIN = "from visdom.server.run_server import main; main()"  # `-m visdom.server` would download
 
 
-class VisdomServer:
+class VisdomServer(ServerProcess):
     """Keeps its port and its saved environments from one start to the next."""
 
     def __init__(self, folder, version="0.2.4", *, login=None, base_path=""):
@@ -34,25 +30,17 @@ class VisdomServer:
         self._home = _TOOLS / f"visdom-{version}"
         if not (self._home / "has-server").exists():
             pytest.skip(f"needs a Visdom {version} server: run .ci/install-visdom {version}")
-        self._folder, self._login, self._base_path = Path(folder), login, base_path
-        self._process = None
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        super().__init__(folder)
+        self._login, self._base_path = login, base_path
+        [self.port] = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}{base_path}"
         self._opener = urllib.request.build_opener(
             urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor()
         )
 
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *error):
-        self.stop()
-
     def start(self):
         (self._folder / ".visdom").mkdir(parents=True, exist_ok=True)
-        environment = {"HOME": str(self._folder), "USER": "tester", "OMP_NUM_THREADS": "1"}
+        environment = {"USER": "tester", "OMP_NUM_THREADS": "1"}
         command = [self._home / "bin/python", "-c", _MAIN, "-bind_local", "-port", str(self.port)]
         command += ["-base_url", self._base_path or "/"]
         if self._login:
@@ -63,36 +51,7 @@ class VisdomServer:
                 "VISDOM_PASSWORD": self._login[1],
                 "VISDOM_COOKIE": os.urandom(16).hex(),  # so a restart ends every session
             }
-        log = self._folder / "server.log"
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
-            )
-        try:
-            wait_until(lambda: self._process.poll() is not None or self._answers())
-            assert self._process.poll() is None, log.read_text()
-        except BaseException:
-            self.stop()
-            raise
-
-    def stop(self):
-        """Kill the server, which loses all that it was not told to save."""
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-
-    def restart(self):
-        self.stop()
-        self.start()
-
-    @contextmanager
-    def frozen(self):
-        """Meanwhile, connections are accepted and never answered."""
-        self._process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self._process.send_signal(signal.SIGCONT)
+        self._launch(command, environment)
 
     def require_page(self):
         if not (self._home / "has-page").exists():
@@ -137,7 +96,7 @@ class VisdomServer:
         """The HTML of the pane that tells whether the run is running, completed or failed."""
         return self.pane(env, "run")["content"]
 
-    def _answers(self):
+    def _is_ready(self):
         try:
             if self._login:
                 digest = hashlib.sha256(self._login[1].encode()).hexdigest()

@@ -1,20 +1,19 @@
 """A stand-in for the hosted W&B service, on loopback, for the real client to talk to.
 
 with WandbStandin() as server:
-    env = {**os.environ, **wandb_environment(tmp_path / "home", server)}
+    point_wandb_at(server, tmp_path / "home", monkeypatch)
     ...
     server.run.curve("train/loss")
 """
 
 import gzip
 import json
+import os
 import re
 import socket
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
+from support.servers import Standin
 from support.wandb_reader import WandbRun
 
 API_KEY = "0123456789abcdef" * 2 + "standin0"
@@ -54,31 +53,22 @@ def wandb_environment(home, server=None):
     return environment | ({"WANDB_API_KEY": API_KEY} if server else {})
 
 
-class WandbStandin:
-    """`runs` has what arrived, by id. Set `outage` to a status, to "hang", or back to None."""
+def point_wandb_at(server, home, monkeypatch):
+    """Set this process's environment for `server`, or for offline if that is None."""
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    for name, value in wandb_environment(home, server).items():
+        monkeypatch.setenv(name, value)
 
+
+class WandbStandin(Standin):
     def __init__(self):
-        self.runs = {}
-        self.outage = None
-        self.refused = 0
+        super().__init__()
+        self.runs = {}  # what arrived, by id
         self.uploads = {}  # the bytes of every file, by name
         self.bodies = []
         self._configs = {}
         self._artifacts = []
-        self._lock = threading.Lock()
-        self._closing = threading.Event()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.standin = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._closing.set()
-        self._server.shutdown()
-        self._server.server_close()
 
     @property
     def run(self):
@@ -86,23 +76,19 @@ class WandbStandin:
         (run,) = self.runs.values()
         return run
 
-    def answer(self, method, path, body):
-        if outage := self.outage:
-            self.refused += 1
-            while self.outage == "hang" and not self._closing.wait(0.02):
-                pass
-            return 500 if outage == "hang" else outage, {"error": "outage"}
-        with self._lock:
-            self.bodies.append(body)
-            if method == "PUT":
-                self.uploads[unquote(path.removeprefix("/upload/"))] = body
-            elif path == "/graphql":
-                request = json.loads(body)
-                operation = re.search(r"(?:query|mutation) (\w+)", request["query"])[1]
-                return 200, {"data": self._graphql(operation, request.get("variables") or {})}
-            elif path.endswith("/file_stream"):
-                self._stream(self.runs[path.split("/")[-2]], json.loads(body))
-            return 200, {}
+    def _answer(self, method, path, headers, body):
+        if headers.get("Content-Encoding") == "gzip":
+            body = gzip.decompress(body)
+        self.bodies.append(body)
+        if method == "PUT":
+            self.uploads[unquote(path.removeprefix("/upload/"))] = body
+        elif path == "/graphql":
+            request = json.loads(body)
+            operation = re.search(r"(?:query|mutation) (\w+)", request["query"])[1]
+            return 200, {"data": self._graphql(operation, request.get("variables") or {})}
+        elif path.endswith("/file_stream"):
+            self._stream(self.runs[path.split("/")[-2]], json.loads(body))
+        return 200, {}
 
     def _stream(self, run, request):
         files = request.get("files", {})
@@ -205,26 +191,3 @@ class WandbStandin:
                 },
             }
         )
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def handle(self):
-        with suppress(ConnectionError):  # a client was killed
-            super().handle()
-
-    def _serve(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if self.headers.get("Content-Encoding") == "gzip":
-            body = gzip.decompress(body)
-        status, reply = self.server.standin.answer(self.command, self.path, body)
-        data = json.dumps(reply).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)
-
-    do_GET = do_POST = do_PUT = _serve  # noqa: N815
-
-    def log_message(self, *_):
-        pass
