@@ -6,8 +6,8 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import wave
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +15,19 @@ import PIL.Image
 import pytest
 
 import traincore
+from support.processes import Child, run_child, run_script, wait_until
+from support.servers import hurry_sinks
 from support.wandb_reader import curve, read_offline
-from support.wandb_standin import API_KEY, WandbStandin, wandb_environment
+from support.wandb_standin import API_KEY, WandbStandin, point_wandb_at
 from traincore_wandb import Wandb
+from traincore_wandb._marks import Ledger, Mark
 
 SECRET = "hunter2-is-not-for-uploading"
+FLAG = f"--password={SECRET}"
 
-# Trains to step 100, with a checkpoint at 40. With PAUSE, it waits in step 48 for a line of input.
+# Trains to step 100, with a checkpoint at 40. It waits in step 48 while there is a file `pause`.
 SCRIPT = """
-import os, random, signal, sys
+import os, pathlib, random, signal, sys, time
 import traincore
 
 def untouched():
@@ -37,14 +41,15 @@ with traincore.Run(sys.argv[1], plugins=plugins) as run:
     before = untouched()
     for step in run.train(range(1, 101)):
         run.log({"loss": 1 / step})
-        if step == 48 and os.environ.get("PAUSE"):
-            print("paused", flush=True)
-            input()
+        while step == 48 and os.path.exists("pause"):
+            pathlib.Path(f"paused-{os.getpid()}").touch()
+            time.sleep(0.05)
     changed = [name for name, now in untouched().items() if now != before.get(name)]
     assert not changed, changed
 assert "wandb" not in sys.modules
 print("the end")
 """
+UNCHECKED = "from traincore_wandb import Wandb; Wandb._ask_the_sdk = lambda self: None\n"
 
 
 @pytest.fixture
@@ -52,12 +57,11 @@ def use(tmp_path, monkeypatch):
     """Sets the client offline. Call it with a stand-in to go online."""
 
     def use(server=None):
-        for name in [name for name in os.environ if name.startswith("WANDB_")]:
-            monkeypatch.delenv(name)
-        for name, value in wandb_environment(tmp_path / "home", server).items():
-            monkeypatch.setenv(name, value)
+        point_wandb_at(server, tmp_path / "home", monkeypatch)
+        monkeypatch.setenv("WANDB_INIT_TIMEOUT", "90")  # a busy machine is no outage
 
     monkeypatch.chdir(tmp_path)
+    hurry_sinks(monkeypatch)
     use()
     yield use
     wait_until(lambda: not processes_in(tmp_path))
@@ -82,46 +86,33 @@ def unchecked(monkeypatch):
 
 
 @pytest.fixture
-def start(tmp_path, folder):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    started = []
-
-    def start(**variables):
-        process = subprocess.Popen(
-            [sys.executable, "train.py", folder, f"--password={SECRET}"],
-            env={**os.environ, "TRAINCORE_PLUGINS": "wandb", "DB_PASSWORD": SECRET, **variables},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
-        started.append(process)
-        return process
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
+def pause(tmp_path, folder, monkeypatch):
+    """Readies the environment for SCRIPT, and gives the file that pauses it."""
+    monkeypatch.setenv("TRAINCORE_PLUGINS", "wandb")
+    monkeypatch.setenv("DB_PASSWORD", SECRET)
+    (file := tmp_path / "pause").touch()
+    return file
 
 
-def wait_until(condition, timeout=30):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+def kill_when(condition, folder):
+    """Only the trainer is killed. The client and its service must follow by themselves."""
+    with Child(run_script, UNCHECKED + SCRIPT, folder, FLAG) as trainer:
+        wait_until(condition)
+        os.kill(trainer.pid, signal.SIGKILL)
+        wait_until(lambda: not processes_in(folder.parent))
 
 
 def processes_in(folder):
-    """The live processes that this test started, by id: they work in its own folder."""
+    """The live programs that this test started, by id: they work in its own folder.
+
+    The fork server may have started there too, and is left out with its children.
+    """
     found = {}
     for process in Path("/proc").glob("[0-9]*"):
-        try:
+        with suppress(OSError):
             if (process / "cwd").readlink() == folder and int(process.name) != os.getpid():
                 found[int(process.name)] = (process / "cmdline").read_text()
-        except OSError:
-            continue
-    return found
+    return {pid: line for pid, line in found.items() if "from multiprocessing." not in line}
 
 
 def delivered(folder):
@@ -188,17 +179,14 @@ def test_offline_run_has_its_settings_scalars_and_media(folder, tmp_path, monkey
     assert [path for path in (tmp_path / "home").rglob("*") if path.is_file()] == []
 
 
-def test_offline_kill_loses_no_step_and_the_trainer_is_left_alone(folder, start, tmp_path):
-    first = start(PAUSE="1")
-    wait_until(lambda: delivered(folder) == 47)
-    first.kill()
-    wait_until(lambda: not processes_in(tmp_path))
+def test_offline_kill_loses_no_step_and_the_trainer_is_left_alone(folder, pause):
+    kill_when(lambda: delivered(folder) == 47, folder)
     kept = len(curve(read_offline(folder), "train/loss"))
     assert kept < 40  # the client had taken 47 rows, and they were still in its buffer
 
-    second = start()
-    output, errors = second.communicate()
-    assert (errors, output, second.returncode) == ("", "the end\n", 0)
+    pause.unlink()
+    second = run_child(run_script, SCRIPT, folder, FLAG)
+    assert (second.output, second.code) == ("the end\n", 0)
     attempts = read_offline(folder)
     assert [attempt.id for attempt in attempts] == [traincore.read_run(folder).id] * 2
     assert curve(attempts, "train/loss") == losses(range(1, 101))
@@ -206,20 +194,17 @@ def test_offline_kill_loses_no_step_and_the_trainer_is_left_alone(folder, start,
         assert SECRET.encode() not in file.read_bytes(), file
 
 
-def test_online_kill_then_preemption_keep_one_run_and_every_step(folder, start, server, tmp_path):
-    first = start(PAUSE="1")
-    wait_until(lambda: server.runs and len(server.run.rows) == 47)
-    first.kill()
-    wait_until(lambda: not processes_in(tmp_path))
+def test_online_kill_then_preemption_keep_one_run_and_every_step(folder, pause, server, tmp_path):
+    kill_when(lambda: server.runs and len(server.run.rows) == 47, folder)
 
-    second = start(PAUSE="1")
-    assert second.stdout.readline() == "paused\n"
-    wait_until(lambda: len(server.run.rows) >= 47 + 7)
-    for pid in processes_in(tmp_path):  # as a scheduler does, to W&B's service too
-        os.kill(pid, signal.SIGTERM)
-    _, errors = second.communicate("\n")
-    assert second.returncode == 143
-    assert "wandb" not in errors
+    with Child(run_script, UNCHECKED + SCRIPT, folder, FLAG) as second:
+        wait_until((tmp_path / f"paused-{second.pid}").exists)
+        wait_until(lambda: len(server.run.rows) >= 47 + 7)
+        for pid in (second.pid, *processes_in(tmp_path)):  # as a scheduler does
+            os.kill(pid, signal.SIGTERM)
+        pause.unlink()
+        assert second.wait().code == 143
+    assert "wandb" not in second.output
     assert (server.run.preempted, server.run.exit_code) == (True, 1)
     assert server.run.summary["traincore_status"] == "preempted"
     assert server.run.id == traincore.read_run(folder).id
@@ -233,7 +218,7 @@ def test_online_kill_then_preemption_keep_one_run_and_every_step(folder, start, 
         assert API_KEY.encode() not in data
 
 
-def test_a_torn_offline_file_counts_up_to_the_tear(folder, unchecked):
+def test_what_a_torn_offline_file_and_a_disabled_attempt_lack_is_sent(folder, unchecked):
     plugins = {"checkpoint": {}, "wandb": {}}
     with traincore.Run(folder, plugins=plugins, max_steps=600, strict=True) as run:
         train(run, 700)
@@ -242,6 +227,9 @@ def test_a_torn_offline_file_counts_up_to_the_tear(folder, unchecked):
     (folder / "sinks" / "wandb" / "ledger.json").unlink()  # as if it had never closed
     assert 100 < len(curve(read_offline(folder), "train/loss")) < 400
 
+    disabled = plugins | {"wandb": {"mode": "disabled"}}
+    with traincore.Run(folder, plugins=disabled, max_steps=650, strict=True) as run:
+        train(run, 700)
     with traincore.Run(folder, plugins=plugins, strict=True) as run:
         train(run, 700)
     assert curve(read_offline(folder), "train/loss") == losses(range(1, 701))
@@ -268,8 +256,6 @@ def test_a_dead_service_is_replaced_and_ctrl_c_is_no_preemption(folder, unchecke
 
 
 def test_rows_that_a_resume_superseded_do_not_count_as_held(tmp_path):
-    from traincore_wandb._marks import Ledger, Mark
-
     for attempt, kept in [(1, 0), (2, 40), (3, 60)]:
         Ledger(tmp_path).note_start("id", attempt, kept)
     valid = Ledger(tmp_path).still_valid
@@ -287,6 +273,7 @@ def test_outages_at_the_start_and_in_the_middle_are_made_up(
             run.log({"loss": 1 / step})
             if step == 10:
                 wait_until(lambda: "sink 'wandb' failed" in caplog.text)
+                monkeypatch.setenv("WANDB_INIT_TIMEOUT", "90")
                 server.outage = None
                 wait_until(lambda: server.runs and len(server.run.rows) >= 9)
                 server.outage = 500
@@ -322,7 +309,6 @@ def test_an_outage_at_the_end_keeps_the_deadline_and_the_next_start_makes_it_up(
 def test_a_failed_run_is_marked_and_uploads_its_best_checkpoint(folder, server, unchecked):
     checkpoint = {"monitor": "val/loss", "keep_last": 1, "background": False}
     plugins = {"checkpoint": checkpoint, "wandb": {"artifact": "best"}}
-    pinned = folder / "sinks" / "wandb" / "best"
     best = {}
 
     def fail_in_the_end():
@@ -332,7 +318,6 @@ def test_a_failed_run_is_marked_and_uploads_its_best_checkpoint(folder, server, 
                 for _ in run.evaluate([0]):
                     run.log({"loss": epoch, "table": traincore.Table([[epoch]], columns=["x"])})
                 if epoch == 1:
-                    wait_until(pinned.exists)
                     (path,) = (folder / "checkpoints").glob("[!.]*/")
                     best.update({file.name: file.read_bytes() for file in path.iterdir()})
             raise ZeroDivisionError
@@ -347,6 +332,25 @@ def test_a_failed_run_is_marked_and_uploads_its_best_checkpoint(folder, server, 
     assert model["files"] == best
     assert len(server.run.curve("val/table")) == 4
     assert not list((folder / "wandb").glob("artifacts/*"))
+
+
+def test_the_best_is_remembered_over_a_resume_and_a_beaten_one_is_not_passed_off(
+    folder, unchecked, caplog
+):
+    def train_to(epochs, **wandb):
+        plugins = {"checkpoint": {"monitor": "val/loss", "keep_last": 1}, **wandb}
+        with traincore.Run(folder, plugins=plugins, strict=True) as run:
+            for epoch in run.epochs(epochs):
+                train(run, 1)
+                for _ in run.evaluate([0]):
+                    run.log({"loss": [5, 6, 7, 1, 8, 9][epoch]})
+        return [each["metadata"]["step"] for it in read_offline(folder) for each in it.artifacts]
+
+    assert train_to(2, wandb={}) == []
+    assert train_to(3, wandb={"artifact": "best"}) == [1]
+    train_to(5)  # step 4 becomes the best while the sink is off
+    assert train_to(6, wandb={"artifact": "best"}) == [1]
+    assert "knows of no best checkpoint" in caplog.text
 
 
 def test_offline_attempts_sync_into_one_run_with_an_artifact_that_rotation_deleted(
@@ -369,7 +373,7 @@ def test_offline_attempts_sync_into_one_run_with_an_artifact_that_rotation_delet
     assert [artifact["files"]["manifest.json"] for artifact in server.run.artifacts] == manifests
 
 
-def test_a_run_that_the_user_opened_is_adopted_and_left_open(folder, tmp_path):
+def test_a_run_that_the_user_opened_is_adopted_and_left_open(folder):
     script = """
 import sys, traincore, wandb
 mine = wandb.init(dir=sys.argv[1], id="mine", config={"lr": 1})
@@ -383,7 +387,8 @@ mine.log({"afterwards": 1})
 mine.finish(7)
 """
     folder.mkdir()
-    subprocess.run([sys.executable, "-c", script, folder], check=True, timeout=120)
+    child = run_child(run_script, script, folder)
+    assert child.code == 0, child.output
     (it,) = read_offline(folder)
     assert (it.id, it.config, it.exit_code) == ("mine", {"lr": 1, "depth": 3}, 7)
     assert it.curve("train/loss") == losses(range(1, 6))
@@ -423,4 +428,5 @@ with traincore.Run(sys.argv[1]):
     pass
 assert not {"wandb", "traincore_wandb", "slack_sdk", "traincore_slack"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script, folder], check=True, timeout=120)
+    child = run_child(run_script, script, folder)
+    assert child.code == 0, child.output

@@ -1,4 +1,4 @@
-"""Holding on to a checkpoint by hard links, which cost no room and which rotation cannot touch."""
+"""Remembering which checkpoint is best, and holding one for its upload."""
 
 import json
 import os
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import traincore
 
+_NOTE = "best/about.json"
+
 
 class Upload(NamedTuple):
     folder: Path
@@ -15,38 +17,38 @@ class Upload(NamedTuple):
     about: dict[str, Any]
 
 
-def pin(checkpoint: traincore.Checkpoint, place: Path) -> None:
-    """Replace what `place` holds, unless rotation has already taken the checkpoint."""
-    partial = place.with_name(f".{place.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
+def note_if_best(checkpoint: traincore.Checkpoint, info: traincore.SinkInfo) -> None:
+    """A sink cannot ask the store which is best, so it keeps a note from attempt to attempt."""
+    if checkpoint.rank == 1 and "best" in checkpoint.kept_for:
+        note = {**_about(checkpoint), "path": os.path.relpath(checkpoint.path, info.run_folder)}
+        (file := info.folder / _NOTE).parent.mkdir(exist_ok=True)
+        traincore.write_atomically(file, json.dumps(note).encode())
+
+
+def noted_best(info: traincore.SinkInfo) -> traincore.Checkpoint | None:
+    """None also if it is gone: the store keeps its best, so there is a better one by now."""
     try:
-        _link_all(checkpoint.path, partial / "files")
-    except (FileNotFoundError, shutil.Error):
-        if checkpoint.path.exists():
-            raise
-        shutil.rmtree(partial, ignore_errors=True)
-        return
-    about = {"step": checkpoint.step, "epoch": checkpoint.epoch, "metrics": {**checkpoint.metrics}}
-    (partial / "about.json").write_text(json.dumps(about))
-    shutil.rmtree(place, ignore_errors=True)
-    partial.rename(place)
-
-
-def stage(place: Path, folder: Path, alias: str) -> Upload | None:
-    """Link what is pinned into a folder that no later pin replaces: the upload may come late."""
-    if not (place / "about.json").exists():
+        about = json.loads((info.folder / _NOTE).read_bytes())
+        path = about.pop("path", info.folder / "best/files")
+        best = traincore.Checkpoint(path=info.run_folder / path, **about)
+    except (OSError, ValueError, TypeError):
         return None
+    return best if best.path.exists() else None
+
+
+def stage(checkpoint: traincore.Checkpoint, folder: Path, alias: str) -> Upload:
+    """Hold its files by hard links, which take no room: the upload may come after rotation."""
     shutil.rmtree(folder, ignore_errors=True)
-    _link_all(place / "files", folder)
-    return Upload(folder, alias, json.loads((place / "about.json").read_bytes()))
-
-
-def _link_all(source: Path, folder: Path) -> None:
-    if source.is_file():
+    if checkpoint.path.is_file():
         folder.mkdir(parents=True)
-        _link(str(source), str(folder / source.name))
+        _link(str(checkpoint.path), str(folder / checkpoint.path.name))
     else:
-        shutil.copytree(source, folder, copy_function=_link)
+        shutil.copytree(checkpoint.path, folder, copy_function=_link)
+    return Upload(folder, alias, _about(checkpoint))
+
+
+def _about(checkpoint: traincore.Checkpoint) -> dict[str, Any]:
+    return {"step": checkpoint.step, "epoch": checkpoint.epoch, "metrics": {**checkpoint.metrics}}
 
 
 def _link(source: str, target: str) -> None:

@@ -4,6 +4,7 @@ It lives only as long as both the trainer and W&B's service do. A survivor of a 
 would still be uploading when the next one asks W&B what it has.
 """
 
+import gc
 import os
 import signal
 import subprocess
@@ -37,7 +38,11 @@ def main(trainer: int) -> NoReturn:
     subprocess.Popen = _InOurGroup  # type: ignore[misc]
     threading.Thread(target=_watch, args=(trainer,), daemon=True).start()
 
+    gc.disable()  # collecting adds a tenth to the time that the SDK takes to import
     from traincore_wandb._session import Session
+
+    gc.freeze()
+    gc.enable()
 
     session = Session(before_teardown=lambda: setattr(_InOurGroup, "service", None))
     reply: tuple[str | None, object]

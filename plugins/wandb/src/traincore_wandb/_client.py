@@ -22,13 +22,14 @@ class Client:
         self._phases: set[str] = set()
         self._last_number = 0
 
-    def prepare(self) -> tuple[str, bool, Mark]:
-        """Return the run's id, whether it is offline, and the last mark that W&B has stored."""
+    def prepare(self) -> tuple[str, str, Mark]:
+        """Return the run's id, its mode, and the last mark that W&B has stored."""
         run = self._run
         for key in (STEP, *MARK_KEYS):
             run.define_metric(key, hidden=True)
         run.define_metric(EPOCH, step_metric=STEP)
-        return run.id, run.offline, self._stored_mark()
+        mode = "disabled" if run.disabled else "offline" if run.offline else "online"
+        return run.id, mode, self._stored_mark()
 
     def log(self, rows: Sequence[Row]) -> None:
         for row in rows:

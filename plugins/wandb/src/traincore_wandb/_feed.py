@@ -1,4 +1,4 @@
-"""Keeping one W&B run level with the history, through kills, outages and the client's death."""
+"""Keeping one W&B run up to date, through kills, outages and the client's death."""
 
 import os
 import sys
@@ -45,7 +45,7 @@ class Feed:
     ) -> None:
         self.info = info
         self.folder = info.run_folder.absolute() / "wandb"
-        self.offline = False
+        self.mode = "online"
         self._select, self._settings, self._users_run = select, settings, users_run
         self._ledger = Ledger(info.folder)
         self._client: ClientProcess | _Adopted | None = None
@@ -61,20 +61,21 @@ class Feed:
         return self._held
 
     def write(self, records: Sequence[traincore.Record]) -> None:
-        self._when_level(lambda: self._send(records))
+        self._when_caught_up(lambda: self._send(records))
         self._taken = self._held
 
     def check(self) -> None:
-        self._when_level(self._pass_on_notices)
+        self._when_caught_up(self._pass_on_notices)
 
     def close(self, outcome: traincore.Outcome, upload: Upload | None) -> None:
         try:
-            self._when_level(lambda: self._finish(outcome, upload))
-            self._ledger.note_finish(Mark(self.info.attempt, self._held))
+            self._when_caught_up(lambda: self._finish(outcome, upload))
+            if self.mode != "disabled":  # which has kept nothing
+                self._ledger.note_finish(Mark(self.info.attempt, self._held))
         finally:
             self._disconnect()
 
-    def _when_level(self, action: Callable[[], None], *, again: bool = True) -> None:
+    def _when_caught_up(self, action: Callable[[], None], *, again: bool = True) -> None:
         """Act once the client has all that was delivered. One that died is replaced first."""
         try:
             if self._client is None:
@@ -87,9 +88,10 @@ class Feed:
             self._disconnect()
             if not again:
                 raise
-            self._when_level(action, again=False)
+            self._when_caught_up(action, again=False)
 
     def _connect(self) -> None:
+        """Get a client, and find out how much of the history its run has."""
         info, ledger = self.info, self._ledger
         try:
             if self._users_run is None:
@@ -97,12 +99,12 @@ class Feed:
             else:
                 self._users_run.config.setdefaults(dict(info.hparams))
                 self._client = _Adopted(self._users_run)
-            run_id, self.offline, mark = self._call("prepare")
+            run_id, self.mode, mark = self._call("prepare")
             ledger.note_start(run_id, info.attempt, info.delivered)
         except BaseException:
             self._disconnect()
             raise
-        mark = max(mark, ledger.finished) if self.offline else mark
+        mark = max(mark, ledger.finished) if self.mode == "offline" else mark
         self._held = min(ledger.still_valid(mark), self._taken)
 
     def _start_own_run(self) -> None:

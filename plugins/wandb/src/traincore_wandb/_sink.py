@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import traincore
 from traincore import hookimpl, option
-from traincore_wandb._artifact import Upload, pin, stage
+from traincore_wandb._artifact import Upload, note_if_best, noted_best, stage
 from traincore_wandb._feed import Feed
 from traincore_wandb._process import ClientError, ClientProcess
 
@@ -50,7 +50,7 @@ class Wandb(traincore.Dashboard):
     def open_sink(self, info: traincore.SinkInfo) -> int:
         self._info = info
         if info.resumed_from:  # a kill may have come between its commit and its event
-            self._consider(info.resumed_from)
+            note_if_best(info.resumed_from, info)
         if self._feed is None or self._feed.info != info:
             self._feed = Feed(info, self.select, self._settings(), self._users_run)
         return self._feed.open()
@@ -63,7 +63,7 @@ class Wandb(traincore.Dashboard):
     @hookimpl
     def handle_event(self, event: traincore.Event) -> None:
         if isinstance(event, traincore.CheckpointSaved):
-            self._consider(event.checkpoint)
+            note_if_best(event.checkpoint, self._info)
 
     @hookimpl
     def flush_sink(self) -> None:
@@ -83,7 +83,7 @@ class Wandb(traincore.Dashboard):
         except ClientError as error:
             raise ClientError(f"{error}. The next start will send what is missing") from None
         finally:
-            if upload and self._users_run is None and not self._feed.offline:
+            if upload and self._users_run is None and self._feed.mode != "offline":
                 shutil.rmtree(upload.folder, ignore_errors=True)
 
     def _settings(self) -> dict[str, Any]:
@@ -114,23 +114,16 @@ class Wandb(traincore.Dashboard):
                 client.kill()
         return problem
 
-    def _consider(self, checkpoint: traincore.Checkpoint) -> None:
-        if self.artifact == "best" and checkpoint.rank == 1 and "best" in checkpoint.kept_for:
-            pin(checkpoint, self._info.folder / "best")
-
     def _stage(self, outcome: traincore.Outcome, folder: Path) -> Upload | None:
         if not self.artifact or not outcome.checkpoint or outcome == "interrupted":
             return None  # an interrupted run has little time, and will go on
-        place = self._info.folder / self.artifact
-        self._consider(outcome.checkpoint)
-        if self.artifact == "last":
-            pin(outcome.checkpoint, place)
-        upload = stage(place, folder / "artifacts" / f"attempt-{self._info.attempt}", self.artifact)
-        if self.artifact == "last":
-            shutil.rmtree(place, ignore_errors=True)
-        elif not upload:
+        note_if_best(outcome.checkpoint, self._info)
+        checkpoint = outcome.checkpoint if self.artifact == "last" else noted_best(self._info)
+        if checkpoint is None:
             traincore.warn(
-                "sink 'wandb' has no best checkpoint to upload. Set the checkpoint plugin's "
-                'monitor and keep_best, or use artifact="last".'
+                "sink 'wandb' knows of no best checkpoint, so it uploads none. Set the checkpoint "
+                "plugin's monitor and keep_best. If they are set, the best was saved while this "
+                'sink was off or failing: traincore.load(folder, which="best").path finds it.'
             )
-        return upload
+            return None
+        return stage(checkpoint, folder / f"artifacts/attempt-{self._info.attempt}", self.artifact)
