@@ -38,14 +38,12 @@ class Wire:
         header = torch.tensor([len(public), len(private), *numbers], device="cpu")
         self._group.allreduce(header, dist.ReduceOp.MAX).wait()
         public_size, private_size, *maxima = header.tolist()
-        everyones, firsts = (
-            self._buffers(public_size),
-            self._buffers(private_size * (not self._rank)),
-        )
+        everyones = self._buffers(public_size)
+        firsts = [] if self._rank else self._buffers(private_size)
         if public_size:
             self._group.allgather(everyones, _padded(public, public_size)).wait()
         if private_size:
-            self._group.gather(firsts, _padded(private, private_size), 0).wait()
+            self._group.gather([firsts] if firsts else [], [_padded(private, private_size)]).wait()
         return Round(maxima, list(map(_messages, everyones)), list(map(_messages, firsts)))
 
     def close(self) -> None:
