@@ -3,35 +3,68 @@
 import ast
 import dataclasses
 import inspect
+import os
 import re
+from pathlib import Path
 
 import pytest
-import torch
 
 import traincore
-from support.pages import DOCS, run_page
+from support.distributions import install
+from support.pages import (
+    DOCS,
+    code_blocks,
+    plugins_turned_on_by,
+    python_of,
+    readers_variables,
+    run_page,
+)
+from support.processes import run_child
 from support.ranks import results, run_page_on_rank, run_ranks
+from support.wandb_standin import point_wandb_at
 from traincore._plugins.discovery import FIRST_PARTY, Catalog
 from traincore._plugins.options import options_of
 
-PAGES = sorted([DOCS.parent / "README.md", *DOCS.rglob("*.md")])
+ROOT = DOCS.parent
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("plugins/*/README.md"), *DOCS.rglob("*.md")])
+SCRIPTS = ["loop.md", "configuration.md", "resuming.md", "media.md", "plugins/checkpoint.md"]
+RUN_BY_OTHER_TESTS = [
+    *("../README.md", "fit.md", "ranks.md", "using-a-model.md", "writing-plugins.md"),
+    *("hooks.md", "plugins/csv.md"),
+]
+WITH_SETTINGS = [
+    name
+    for name in (os.path.relpath(page, DOCS) for page in PAGES if python_of(page))
+    if name not in SCRIPTS + RUN_BY_OTHER_TESTS
+]
 
 
-@pytest.mark.parametrize(
-    "page", ["loop.md", "configuration.md", "resuming.md", "plugins/checkpoint.md"]
-)
+@pytest.mark.parametrize("page", SCRIPTS)
 def test_a_pages_code_runs_and_its_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "traincore" in run_page(page)
 
 
-def test_the_readmes_loop_runs(tmp_path, monkeypatch):
+def test_the_readmes_loop_runs_and_the_csv_page_reads_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, batches = torch.nn.Linear(2, 1), [(torch.ones(3, 2), torch.ones(3, 1))]
-    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "torch": torch}
-    names |= {"criterion": torch.nn.MSELoss(), "train_loader": batches, "val_loader": batches}
-    exec(re.search(r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text(), re.S)[1], names)
-    assert [checkpoint.step for checkpoint in names["run"].checkpoints()] == [18, 19, 20]
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    run = run_page("../README.md", **readers_variables())["run"]
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [18, 19, 20]
+    with traincore.Run(run.folder, state=run.state) as run:
+        run.log({"=a\nb": 1})
+    assert list(run_page("plugins/csv.md")["table"].columns[4:]) == ["loss", "=a\nb"]
+
+
+@pytest.mark.parametrize("page", WITH_SETTINGS)
+def test_the_settings_shown_turn_their_plugin_on(page, tmp_path, site, monkeypatch):
+    point_wandb_at(None, tmp_path / "home", monkeypatch)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.syspath_prepend(DOCS / "examples/core-plugin-mlflow/src")
+    install(site, "example", "from traincore_mlflow import Mlflow", {"mlflow": "Mlflow"})
+    child = run_child(plugins_turned_on_by, page, tmp_path)
+    assert child.code == 0, child.output
+    plugin = Path(page.removesuffix("/README.md")).stem.removeprefix("core-plugin-")
+    assert [plugin in names for names in child.result] == [True] * len(python_of(page))
 
 
 def test_the_code_for_several_ranks_runs(tmp_path):
@@ -40,7 +73,7 @@ def test_the_code_for_several_ranks_runs(tmp_path):
 
 
 def test_the_config_file_shown_is_accepted(tmp_path):
-    text = re.search(r"```toml\n(.*?)```", (DOCS / "configuration.md").read_text(), re.S)[1]
+    [text] = [block.code for block in code_blocks("configuration.md", "Options")]
     (file := tmp_path / "traincore.toml").write_text(text)
     plugins = traincore.Run(tmp_path, plugins=["checkpoint", "tensorboard"], config=file).plugins
     assert (plugins["checkpoint"].every_steps, plugins["checkpoint"].every_seconds) == (500, None)
@@ -68,7 +101,7 @@ def test_the_table_of_runs_arguments_is_whole():
     assert list(table) == list(inspect.signature(traincore.Run).parameters)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for target in re.findall(r"\]\((?!https?:)([^) ]+)\)", page.read_text()):
         path, _, anchor = target.partition("#")

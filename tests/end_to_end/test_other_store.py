@@ -6,7 +6,7 @@ import pytest
 
 import traincore
 from support.distributions import install
-from support.manual import code_blocks
+from support.pages import code_blocks
 from support.processes import run_child
 from support.training import CrashError, Job, Parts, crash_at, plain, timeless, train
 from support.victims import signal_at
