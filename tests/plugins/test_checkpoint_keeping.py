@@ -157,6 +157,23 @@ def test_a_monitor_that_is_never_logged(tmp_path, caplog):
         train(tmp_path / "c", [1], monitor="x")
 
 
+def test_the_outcome_names_the_best_of_all_attempts(tmp_path):
+    train(tmp_path, [2, 1, 3])
+    with Run(tmp_path, state={"model": torch.nn.Linear(1, 1, bias=False)}) as run:
+        pass
+    assert (run.outcome.best.step, run.outcome.checkpoint.step) == (4, 6)
+
+
+def test_a_missing_score_is_pointed_out_only_if_something_was_saved(tmp_path, caplog):
+    for save, warnings in [(False, 0), (True, 1)]:
+        with traincore.Run(
+            tmp_path / str(save), plugins={"checkpoint": {"monitor": "val/x"}}
+        ) as run:
+            [run.request_stop(save=save) for _ in run.train([0])]
+            [run.log({"x": 1}) for _ in run.evaluate([0])]
+        assert caplog.text.count("no checkpoint has a score") == warnings
+
+
 def test_only_what_this_run_committed_is_deleted(tmp_path):
     run, shelf = tmp_path / "run", tmp_path / "run/checkpoints"
     train(run, [3])

@@ -334,11 +334,9 @@ def test_a_failed_run_is_marked_and_uploads_its_best_checkpoint(folder, server, 
     assert not list((folder / "wandb").glob("artifacts/*"))
 
 
-def test_the_best_is_remembered_over_a_resume_and_a_beaten_one_is_not_passed_off(
-    folder, unchecked, caplog
-):
+def test_the_best_is_uploaded_whichever_attempt_saved_it(folder, unchecked):
     def train_to(epochs, **wandb):
-        plugins = {"checkpoint": {"monitor": "val/loss", "keep_last": 1}, **wandb}
+        plugins = {"checkpoint": {"monitor": "val/loss", "keep_last": 9}, **wandb}
         with traincore.Run(folder, plugins=plugins, strict=True) as run:
             for epoch in run.epochs(epochs):
                 train(run, 1)
@@ -349,8 +347,7 @@ def test_the_best_is_remembered_over_a_resume_and_a_beaten_one_is_not_passed_off
     assert train_to(2, wandb={}) == []
     assert train_to(3, wandb={"artifact": "best"}) == [1]
     train_to(5)  # step 4 becomes the best while the sink is off
-    assert train_to(6, wandb={"artifact": "best"}) == [1]
-    assert "knows of no best checkpoint" in caplog.text
+    assert train_to(6, wandb={"artifact": "best"}) == [1, 4]
 
 
 def test_offline_attempts_sync_into_one_run_with_an_artifact_that_rotation_deleted(

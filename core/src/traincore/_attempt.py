@@ -51,7 +51,7 @@ class Attempt:
         self.store = Hooks([settings.store]) if settings.store else None
         self._controls = [plugin for plugin in settings.plugins if plugin.is_in("control")]
         self._hooks = Hooks(self._controls)
-        self._started: list[Plugin] | None = None
+        self._started: list[Hooks] | None = None
         self._run = run
         self._settings = settings
         self._signals = Signals(settings.grace, self.requests.attend)
@@ -101,10 +101,8 @@ class Attempt:
                 self._leave_team(ending)  # first, for the others may wait in a collective
             if not signals.hurried and (is_together or self._ledger):
                 ending.attempt(self.saver.finish)
-            for plugin in self._started or ():
-                ending.attempt(
-                    partial(Hooks([plugin]).on_run_end, run=self._run, outcome=outcome())
-                )
+            for hooks in self._started or ():
+                ending.attempt(partial(hooks.on_run_end, run=self._run, outcome=outcome()))
             if is_together:
                 if ending.error is None:
                     ending.attempt(partial(self._team.exchange, END, None))
@@ -129,7 +127,8 @@ class Attempt:
             position.step, position.epoch = self.origin.snapshot.step, self.origin.snapshot.epoch
         if self.store is not None:
             trial = snapshots.trial_snapshot(self.keeper, position, settings.hparams)
-            snapshots.check(trial, settings, team)
+            snapshots.check_shards(trial, settings, team)
+            self.store.check_snapshot(snapshot=trial)
         team.exchange("the start of the run", None)
         self._signals.install()
         self._held.callback(self._signals.uninstall)
@@ -175,8 +174,9 @@ class Attempt:
 
     def _start(self, plugin: Plugin) -> None:
         if self._started is not None:
-            Hooks([plugin]).on_run_start(run=self._run)
-            self._started.append(plugin)
+            hooks = Hooks([plugin])
+            hooks.on_run_start(run=self._run)
+            self._started.append(hooks)
 
     def _take_snapshot(self, ends_epoch: bool) -> Snapshot:
         snapshot = snapshots.take_snapshot(self.loop, self._team, ends_epoch=ends_epoch)
@@ -203,7 +203,7 @@ class Attempt:
             self._team.leave(None if ending.error is None else describe(ending.error))
 
     def _outcome(self, ending: Ending) -> Outcome:
-        return ending.outcome(self.position, self.requests.stop, self.saver.newest)
+        return ending.outcome(self.position, self.requests.stop, self.saver)
 
     def _here(self) -> dict[str, Any]:
         return {"step": self.position.step, "epoch": self.position.epoch, "time": time.time()}

@@ -4,11 +4,11 @@ import signal
 import traceback
 from collections.abc import Callable
 
-from traincore._checkpoints import Checkpoint
 from traincore._errors import RankError
 from traincore._events import Outcome
 from traincore._loop.position import Position
 from traincore._messages import describe, redact, warn
+from traincore._saver import Saver
 from traincore._signals import Signals
 
 
@@ -43,7 +43,7 @@ class Ending:
                 "yields none. After a pass, read run.metrics, or totals in a dict in state."
             )
 
-    def outcome(self, position: Position, stop: str | None, newest: Checkpoint | None) -> Outcome:
+    def outcome(self, position: Position, stop: str | None, saver: Saver) -> Outcome:
         status, reason, trace = "completed", None, None
         if self.error is not None:
             status, reason = "failed", describe(self.error)
@@ -60,7 +60,8 @@ class Ending:
             epoch=position.epoch,
             reason=reason,
             traceback=trace,
-            checkpoint=newest,
+            checkpoint=saver.newest,
+            best=saver.best,
         )
 
     def to_raise(self) -> BaseException | None:

@@ -69,6 +69,8 @@ class Outcome(str):
     traceback: str | None
     checkpoint: Checkpoint | None
     """The newest committed checkpoint, which the next attempt will resume from."""
+    best: Checkpoint | None
+    """The checkpoint that the store ranks first, from any attempt. Only rank 0 is told."""
 
     def __new__(
         cls,
@@ -79,8 +81,9 @@ class Outcome(str):
         reason: str | None = None,
         traceback: str | None = None,
         checkpoint: Checkpoint | None = None,
+        best: Checkpoint | None = None,
     ) -> Self:
         outcome = super().__new__(cls, status)
         outcome.step, outcome.epoch, outcome.reason = step, epoch, reason
-        outcome.traceback, outcome.checkpoint = traceback, checkpoint
+        outcome.traceback, outcome.checkpoint, outcome.best = traceback, checkpoint, best
         return outcome

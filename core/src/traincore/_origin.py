@@ -90,7 +90,7 @@ def choose_origin(
         if has_run or checkpoints:
             raise ConfigError(
                 f'{folder} already holds a run, and resume="never". '
-                'Choose another folder, or use resume="auto" to go on with it.'
+                'Choose another folder, and another mirror if it has one, or use resume="auto".'
             )
         return None
     if finder is not None and checkpoints:

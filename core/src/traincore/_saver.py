@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from traincore._checkpoints import Checkpoint, Snapshot
-from traincore._errors import CheckpointError, RankError
+from traincore._errors import CheckpointError, RankError, TraincoreError
 from traincore._messages import describe
 from traincore._plugins.hooks import Hooks
 from traincore._ranks.team import Team
@@ -37,6 +37,8 @@ class Saver:
         """Only `on_collected` is called on the training thread."""
         self.has_store = store is not None
         self.newest = newest
+        self.best: Checkpoint | None = None
+        """Known on rank 0 after `finish`."""
         self._store = store or Hooks()
         self._folder = folder
         self._team = team
@@ -82,6 +84,12 @@ class Saver:
         finally:
             if self._team.rank == 0:
                 self._store.wait_for_checkpoints()
+                self._find_best()
+
+    def _find_best(self) -> None:
+        with suppress(TraincoreError):  # no reason to fail a run that is over
+            listed = self._store.list_checkpoints(folder=self._folder) if self.newest else None
+            self.best = next((each for each in listed or () if each.rank == 1), None)
 
     def _start(self, snapshot: Snapshot, pending: Future[Checkpoint]) -> None:
         team, shards = self._team, list(self._shards.values())

@@ -10,7 +10,6 @@ from traincore._loop.loop import Loop
 from traincore._loop.means import merge_totals
 from traincore._loop.position import Position
 from traincore._origin import INTERNAL_VERSION
-from traincore._plugins.hooks import Hooks
 from traincore._ranks.parts import own_parts, with_parts
 from traincore._ranks.team import Team
 from traincore._settings import Settings
@@ -33,15 +32,14 @@ def trial_snapshot(keeper: Keeper, position: Position, hparams: Mapping[str, Any
     )
 
 
-def check(snapshot: Snapshot, settings: Settings, team: Team) -> None:
-    """Raise `StateError` if the store could not save this."""
+def check_shards(snapshot: Snapshot, settings: Settings, team: Team) -> None:
+    """Raise `StateError` if the state is sharded and the store cannot save that."""
     assert settings.store is not None
     if team.size > 1 and has_shards(snapshot.state) and "save_shards" not in settings.store.hooks:
         raise StateError(
             f"The state is sharded, and the store {settings.store.name!r} has no save_shards. "
             "Use the store 'checkpoint'."
         )
-    Hooks([settings.store]).check_snapshot(snapshot=snapshot)
 
 
 def take_snapshot(loop: Loop, team: Team, *, ends_epoch: bool) -> Snapshot:

@@ -33,7 +33,8 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
         self.watches_batches = False
         """Whether any hook comes before a step's end. Even an empty call costs a step something."""
         self._plugins = list(plugins)
-        self._connect()
+        if self._plugins:
+            self._connect()
 
     def add(self, plugin: Plugin) -> None:
         self._plugins.append(plugin)

@@ -167,7 +167,7 @@ class Checkpoints:
             return
         if self._monitor not in run.metrics:
             traincore.warn(self._never_logged(run))
-        elif self.keep_best and not self._schedule.best:
+        elif self.keep_best and self._store.kept and not self._schedule.best:
             traincore.warn(
                 f"no checkpoint has a score for {self._monitor!r}. A score must not be NaN, and "
                 "must be measured inside run.epochs, after a step and before the next."

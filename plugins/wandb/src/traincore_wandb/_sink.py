@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import traincore
 from traincore import hookimpl, option
-from traincore_wandb._artifact import Upload, note_if_best, noted_best, stage
+from traincore_wandb._artifact import Upload, stage
 from traincore_wandb._feed import Feed
 from traincore_wandb._process import ClientError, ClientProcess
 
@@ -49,8 +49,6 @@ class Wandb(traincore.Dashboard):
     @hookimpl
     def open_sink(self, info: traincore.SinkInfo) -> int:
         self._info = info
-        if info.resumed_from:  # a kill may have come between its commit and its event
-            note_if_best(info.resumed_from, info)
         if self._feed is None or self._feed.info != info:
             self._feed = Feed(info, self.select, self._settings(), self._users_run)
         return self._feed.open()
@@ -59,11 +57,6 @@ class Wandb(traincore.Dashboard):
     def write_records(self, records: Sequence[traincore.Record]) -> None:
         assert self._feed
         self._feed.write(records)
-
-    @hookimpl
-    def handle_event(self, event: traincore.Event) -> None:
-        if isinstance(event, traincore.CheckpointSaved):
-            note_if_best(event.checkpoint, self._info)
 
     @hookimpl
     def flush_sink(self) -> None:
@@ -117,13 +110,11 @@ class Wandb(traincore.Dashboard):
     def _stage(self, outcome: traincore.Outcome, folder: Path) -> Upload | None:
         if not self.artifact or not outcome.checkpoint or outcome == "interrupted":
             return None  # an interrupted run has little time, and will go on
-        note_if_best(outcome.checkpoint, self._info)
-        checkpoint = outcome.checkpoint if self.artifact == "last" else noted_best(self._info)
+        checkpoint = outcome.checkpoint if self.artifact == "last" else outcome.best
         if checkpoint is None:
             traincore.warn(
-                "sink 'wandb' knows of no best checkpoint, so it uploads none. Set the checkpoint "
-                "plugin's monitor and keep_best. If they are set, the best was saved while this "
-                'sink was off or failing: traincore.load(folder, which="best").path finds it.'
+                "sink 'wandb' uploads no checkpoint, because none has a score. "
+                "Set the checkpoint plugin's monitor."
             )
             return None
         return stage(checkpoint, folder / f"artifacts/attempt-{self._info.attempt}", self.artifact)
