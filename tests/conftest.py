@@ -1,6 +1,9 @@
+import functools
 import gc
 import os
 import sys
+from importlib.metadata import entry_points
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -23,6 +26,19 @@ def _no_settings_from_outside(monkeypatch):
     for name in list(os.environ):
         if name.startswith("TRAINCORE_"):
             monkeypatch.delenv(name)
+
+
+_scan = functools.cache(lambda group, installed: entry_points(group=group))
+
+
+@pytest.fixture(autouse=True)
+def _scan_the_same_distributions_once(monkeypatch):
+    """Reading every distribution's entry points is a third of what a small run costs."""
+
+    def scan(group):
+        return _scan(group, tuple(found for at in sys.path for found in Path(at).glob("*-info")))
+
+    monkeypatch.setattr("traincore._plugins.discovery.entry_points", scan)
 
 
 def _fail_if_skipped_in_ci(report, node):

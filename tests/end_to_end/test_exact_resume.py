@@ -18,6 +18,7 @@ from support.training import (
     Parts,
     crash_at,
     plain,
+    plain_unbroken_and_broken,
     timeless,
     timeless_csv,
     train,
@@ -46,27 +47,14 @@ LOGGED = {"csv": {}, "checkpoint": {"every_steps": 3}}
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_resuming_at_every_boundary_gives_the_plain_loops_weights(name, tmp_path, caplog):
-    job = JOBS[name]
-    expected = plain(job)
-    assert train(tmp_path / "unbroken", job) == expected
-
-    def stop_after_one_checkpoint(place, run):
-        if place == "entered":
-
-            @run.on("checkpoint_start")
-            def stop():
-                run.request_stop()
-
-    folder = tmp_path / "broken"
-    while True:
-        result = train(folder, job, stop_after_one_checkpoint)
-        if traincore.read_run(folder).status == "completed":
-            break
-    assert len(traincore.read_run(folder).attempts) > 3 * job.epochs
-    assert result == expected
-    assert timeless(folder) == timeless(tmp_path / "unbroken")
-    assert not caplog.messages
+def test_resuming_at_every_boundary_gives_the_plain_loops_weights(name, tmp_path):
+    # In a small process, since a loader's workers are forked about a hundred times.
+    child = run_child(plain_unbroken_and_broken, tmp_path, job := JOBS[name])
+    assert (child.code, child.output) == (0, "")
+    expected, unbroken, broken = child.result
+    assert unbroken == broken == expected
+    assert len(traincore.read_run(tmp_path / "broken").attempts) > 3 * job.epochs
+    assert timeless(tmp_path / "broken") == timeless(tmp_path / "unbroken")
 
 
 @pytest.mark.parametrize("name", ["own generator, persistent", "anew, shared generator"])

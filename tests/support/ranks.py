@@ -60,7 +60,6 @@ class Parallel:
     """A rank, a step, and the signal that it then sends itself."""
     checkpoint: dict = field(default_factory=lambda: {"every_steps": 2})
     options: dict = field(default_factory=dict)
-    environment: dict = field(default_factory=dict)
 
 
 def whole(tree):
@@ -73,7 +72,6 @@ def whole(tree):
 
 def parallel_training(rank, folder, job):
     """With no folder, the plain loop."""
-    os.environ.update(job.environment)
     torch.manual_seed(0)
     bare = nn.Sequential(nn.Linear(3, 7), nn.BatchNorm1d(7), nn.Dropout(0.2), nn.Linear(7, 1))
     if job.sharded:

@@ -184,6 +184,19 @@ def train(folder, job, trap=lambda place, run: None, parts=None):
     return parts.result()
 
 
+def plain_unbroken_and_broken(folder, job):
+    """The results of the plain loop, of one attempt, and of an attempt for each boundary."""
+
+    def stop_after_one_checkpoint(place, run):
+        if place == "entered":
+            run.on("checkpoint_start")(lambda: run.request_stop())
+
+    while True:
+        result = train(folder / "broken", job, stop_after_one_checkpoint)
+        if traincore.read_run(folder / "broken").status == "completed":
+            return plain(job), train(folder / "unbroken", job), result
+
+
 class CrashError(Exception):
     pass
 
