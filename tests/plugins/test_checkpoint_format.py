@@ -367,6 +367,18 @@ def test_a_manifest_past_the_limits_is_refused(data):
         _manifest.parse_manifest(data, "manifest")
 
 
+def test_hparams_as_deep_as_a_run_takes_load_and_a_deeper_manifest_is_refused(tmp_path):
+    def nested(depth):
+        return {"a": nested(depth - 1)} if depth else 0
+
+    with Run(tmp_path, hparams=nested(32), plugins=["checkpoint"]) as run:
+        list(run.train([0]))
+    assert traincore.load(tmp_path).hparams == nested(32)
+    forged = replace(_manifest.read_manifest(run.outcome.checkpoint.path), hparams=nested(64))
+    with pytest.raises(DamagedCheckpointError, match="nests deeper than 64"):
+        _manifest.parse_manifest(forged.to_bytes(), "manifest")
+
+
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: (

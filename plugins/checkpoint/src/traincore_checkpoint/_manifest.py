@@ -19,6 +19,7 @@ from traincore_checkpoint._retention import Policy
 FILE_NAME = "manifest.json"
 FORMAT_VERSION = 1
 MAX_SIZE = 16 << 20
+MAX_NESTING = 64
 _PLAIN_PATH = re.compile(r"\w[\w.-]*")
 _READ_CHUNK = 1 << 20
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.ENOTDIR, errno.EBADMSG)
@@ -87,6 +88,7 @@ def parse_manifest(data: bytes, source: object) -> Manifest:
         if len(data) > MAX_SIZE:
             raise ValueError(f"it is over {MAX_SIZE:,} bytes")
         fields = json.loads(data)
+        _check_nesting(fields)
         checksum = fields.pop("checksum", None)
         if (version := fields["format_version"]) > FORMAT_VERSION:
             raise CheckpointError(
@@ -132,6 +134,16 @@ def _unreadable(path: Path, error: OSError) -> CheckpointError:
     if error.errno in _SIGNS_OF_DAMAGE:
         return DamagedCheckpointError(f"{path} is damaged: {error.strerror}.")
     return CheckpointError(f"Cannot read {path}: {error.strerror}. Mend that and start again.")
+
+
+def _check_nesting(fields: object) -> None:
+    level = [fields]
+    for _ in range(MAX_NESTING + 1):
+        containers = (each for each in level if isinstance(each, dict | list))
+        level = [x for each in containers for x in (each.values() if type(each) is dict else each)]
+        if not level:
+            return
+    raise ValueError(f"it nests deeper than {MAX_NESTING}")
 
 
 def _checksum(fields: Mapping[str, Any]) -> str:
