@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import islice, repeat, starmap
 from types import MappingProxyType
 from typing import Any
 
@@ -23,6 +24,7 @@ TICK = 0.9  # seconds. Waking four threads with cold caches costs milliseconds e
 _FRAME_RECORDS = 1024
 _WAKE_AT_MEDIA_BYTES = 16 << 20
 _DRAFT_FIELDS = 6
+_NO_DRAFT = (None,) * (_DRAFT_FIELDS - 1)
 _MAX_BACKLOG = 100_000 * _DRAFT_FIELDS
 
 
@@ -44,7 +46,7 @@ class Scribe:
         self._progress = progress
         self._on_error = on_error
         self._error: Exception | None = None
-        self._queue: deque[Any] = deque()  # events, futures, and the six fields of each draft
+        self._queue: deque[Any] = deque()  # six fields for each draft, event or future
         self._media_bytes = 0
         self._news = threading.Event()
         self._closing = False
@@ -68,14 +70,14 @@ class Scribe:
 
     def announce(self, event: Event, *, at_once: bool = False) -> None:
         """Queue an event for the sinks, from any thread."""
-        self._queue.append(event)
+        self._queue.extend((event, *_NO_DRAFT))
         if at_once:
             self._news.set()
 
     def sync(self) -> Future[None]:
         """A future that is done when all that was handed over so far is on disk."""
         done: Future[None] = Future()
-        self._queue.append(done)
+        self._queue.extend((done, *_NO_DRAFT))
         self._news.set()
         return done
 
@@ -100,55 +102,51 @@ class Scribe:
                 return
 
     def _drain(self) -> None:
-        progress, waiting = self._progress(), len(self._queue)
-        has_news = bool(progress or waiting)
-        take = self._queue.popleft
-        fields: list[Any] = []
-        while waiting:
-            item = take()
-            if type(item) is int:
-                fields += item, take(), take(), take(), take(), take()
-                waiting -= _DRAFT_FIELDS
-                if len(fields) < _FRAME_RECORDS * _DRAFT_FIELDS:
+        progress, waiting = self._progress(), len(self._queue) // _DRAFT_FIELDS
+        fields = starmap(self._queue.popleft, repeat(()))
+        drafts: list[Any] = []
+        for item in islice(zip(*[fields] * _DRAFT_FIELDS, strict=True), waiting):
+            if type(head := item[0]) is int:
+                drafts.append(item)
+                if len(drafts) < _FRAME_RECORDS:
                     continue
-            else:
-                waiting -= 1
-            self._guarded(self._record, fields)
-            fields = []
-            if isinstance(item, Event):
-                self._sinks.put_event(item)
-                if isinstance(item, PassEnded):
+            self._guarded(self._record, drafts)
+            drafts = []
+            if isinstance(head, Event):
+                self._sinks.put_event(head)
+                if isinstance(head, PassEnded):
                     progress = None  # it may be about that pass
-            elif isinstance(item, Future):
-                self._guarded(self._journal.sync)
-                if self._error is None:
-                    item.set_result(None)
-                else:
-                    item.set_exception(self._error)
-        self._guarded(self._record, fields)
+            elif isinstance(head, Future):
+                self._sync_for(head)
+            else:
+                self._sinks.wake()  # a backlog must not pile up in their queues
+        self._guarded(self._record, drafts)
         if progress is not None:
             self._sinks.put_event(progress)
-        if has_news:
+        if progress or waiting:
             self._sinks.wake()
 
-    def _record(self, fields: list[Any]) -> None:
+    def _record(self, drafts: list[Any]) -> None:
         records = []
         media: dict[int, dict[str, Media]] = {}
-        number = self._written
-        for step, epoch, time, phase, logged, by_name in zip(
-            *[iter(fields)] * _DRAFT_FIELDS, strict=True
+        for number, (step, epoch, time, phase, logged, by_name) in enumerate(
+            drafts, self._written + 1
         ):
-            number += 1
             values = resolve_all(logged) if type(logged) is dict else means_of_entries(logged)
             records.append(Record(number, step, epoch, time, phase, MappingProxyType(values)))
             if by_name:  # a name that is a number too stays one, and its media get another
                 media[number] = {f"{k}/media" if k in values else k: v for k, v in by_name.items()}
         if records:
-            self._written = number
+            self._written += len(records)
             self._journal.append(records)
             self._sinks.put_records(records, media)
-            if len(records) == _FRAME_RECORDS:  # else the drain is about to end, and wakes them
-                self._sinks.wake()
+
+    def _sync_for(self, done: Future[None]) -> None:
+        self._guarded(self._journal.sync)
+        if self._error is None:
+            done.set_result(None)
+        else:
+            done.set_exception(self._error)
 
     def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
         """After a failure only events get through, and the run fails at its next boundary."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -77,11 +77,25 @@ class Loop:
     def train(self, loader: Iterable[T], accumulate: int, length: int | None) -> Iterator[T]:
         self.nesting.make_room_for(Level.TRAINING)
         self.feeder.look_around()
-        if self.position.in_epoch:
-            yield from self._training_pass(loader, accumulate, length)
-        elif self.route.is_new_epoch() and not self.boundaries.halted:
-            with self._epoch(is_last=True, loop=None):  # nothing tells whether another follows
-                yield from self._training_pass(loader, accumulate, length)
+        epoch: AbstractContextManager[None] = nullcontext()
+        if not self.position.in_epoch:
+            if not self.route.is_new_epoch() or self.boundaries.halted:
+                return
+            epoch = self._epoch(is_last=True, loop=None)  # nothing tells whether another follows
+        with epoch:
+            if (opened := self._open_training(loader, length)) is None:
+                return
+            current, source = self._training = opened
+            expected = max((length or 0) - current.done, 0)
+            yield from self._steps(
+                current,
+                with_group_sizes(source.batches(), accumulate, expected, self._warn_of_read_ahead),
+                partial(self._end_training, current, source, early=True),
+            )
+            self._pass_was_cut = self.boundaries.halted
+            if current.done and length and current.done != length and not self._pass_was_cut:
+                self._warn_of_wrong_length(current, accumulate)
+            self._end_training(current, source, early=False)
 
     def evaluate(
         self, loader: Iterable[T], name: str, length: int | None, local: bool
@@ -166,7 +180,10 @@ class Loop:
                 current.done += 1
                 if left_in_group:
                     continue
-                hooks.on_step_end(run, PhaseMetrics("train", recorder.training.entries))
+                if (end_step := hooks.on_step_end_without_metrics) is not None:
+                    end_step(run)
+                else:
+                    hooks.on_step_end(run, PhaseMetrics("train", recorder.training.entries))
                 if frames[-1] is not frame:
                     self.nesting.return_to(frame)
                 recorder.end_step()
@@ -175,31 +192,15 @@ class Loop:
                     if boundaries.halted:
                         break
 
-    def _training_pass(
-        self, loader: Iterable[T], accumulate: int, length: int | None
-    ) -> Iterator[T]:
-        opened = self._open_training(loader, length)
-        if opened is None:
-            return
-        current, source = self._training = opened
-        expected = max((length or 0) - current.done, 0)
-        batches = with_group_sizes(source.batches(), accumulate, expected, self._warn_of_read_ahead)
-
-        def end(*, early: bool) -> None:
-            if early:
-                source.leave()
-            self.recorder.end_step()  # what a step logged before it was left
-            self._announce(PassEnded, current)
-            self.recorder.end_training()
-            self._close_pass()
-            self._training = None
-            self.route.end_pass()
-
-        yield from self._steps(current, batches, partial(end, early=True))
-        self._pass_was_cut = self.boundaries.halted
-        if current.done and length and current.done != length and not self._pass_was_cut:
-            self._warn_of_wrong_length(current, accumulate)
-        end(early=False)
+    def _end_training(self, current: Pass, source: Source, *, early: bool) -> None:
+        if early:
+            source.leave()
+        self.recorder.end_step()  # what a step logged before it was left
+        self._announce(PassEnded, current)
+        self.recorder.end_training()
+        self._close_pass()
+        self._training = None
+        self.route.end_pass()
 
     def _open_training(self, loader: object, length: int | None) -> tuple[Pass, Source] | None:
         """Returns None if the pass has nothing to yield."""

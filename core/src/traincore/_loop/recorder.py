@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from traincore._errors import LogError, suggest
-from traincore._loop.means import Entry, Means, PhaseMetrics, means_of
+from traincore._loop.means import Entry, Means, PhaseMetrics, Totals, means_of
 from traincore._loop.metric_objects import MetricObjects, batch_numbers, numbers_of
 from traincore._loop.position import Position
 from traincore._loop.values import (
@@ -19,6 +20,7 @@ from traincore._loop.values import (
 from traincore._ranks.team import Team
 from traincore._records import Media
 
+_STEPS_AT_ONCE = 256
 _NUMBER_TYPES_SEEN: set[type] = set()
 
 
@@ -39,13 +41,15 @@ class Recorder:
     def __init__(self, position: Position, team: Team) -> None:
         self.write = team.write
         self.metrics = LatestMetrics(self)
-        self.latest: dict[str, dict[str, list[Entry]]] = {}
         self.training = Scope("train", MetricObjects())
         self._position = position
         self._team = team
         self._epoch = Scope("epoch")
         self._training_results: dict[str, float] = {}
         self._scopes = [Scope("run")]
+        self._latest: dict[str, dict[str, list[Entry]]] = {}
+        self._training_means = Means()
+        self._ended_steps: list[list[Entry]] = []  # not yet in those two
         self._names: set[str] = set()
         self._to_reset: list[Any] = []
 
@@ -82,7 +86,7 @@ class Recorder:
 
     def start_epoch(self) -> None:
         self._epoch = Scope("epoch")
-        self.training.means = Means()
+        self._restart_training_means({})
         self._training_results = {}
         self._scopes.append(self._epoch)
 
@@ -105,11 +109,18 @@ class Recorder:
         self._scopes.append(self.training)
 
     def end_step(self) -> None:
-        scope = self.training
-        entries, scope.entries = scope.entries, []
-        if entries:
-            scope.means.extend(entries)
-        self._finish(scope, entries)
+        """Does the least it can: after a step's arithmetic, all code runs from cold caches."""
+        scope, position = self.training, self._position
+        entries, media = scope.entries, None
+        if scope.media:
+            media, scope.media = scope.media, {}
+        elif not entries:
+            return
+        scope.entries = []
+        self.write((position.step, position.epoch, time.time(), "train", entries, media))
+        self._ended_steps.append(entries)
+        if len(self._ended_steps) >= _STEPS_AT_ONCE:
+            self._catch_up()
 
     def end_training(self) -> None:
         self._scopes.pop()
@@ -128,6 +139,11 @@ class Recorder:
         self._finish(scope, entries, team.rank == 0)
         return PhaseMetrics(scope.phase, entries)
 
+    def latest(self) -> dict[str, dict[str, list[Entry]]]:
+        """By phase and name, the entries of the latest record that has that name."""
+        self._catch_up()
+        return self._latest
+
     def reset_metric_objects(self) -> None:
         """Put off until now, so that the user can still compute them just after their pass."""
         while self._to_reset:
@@ -136,23 +152,37 @@ class Recorder:
     def state_dict(self) -> dict[str, Any]:
         assert self.training.metric_objects is not None
         return {
-            "training": self.training.means.totals(),
+            "training": self._training_totals(),
             "between_passes": self._epoch.means.totals(),
             "training_results": self._training_results,
             "metric_objects": self.training.metric_objects.state_dict(self._team),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.training.means = Means(state["training"])
+        self._restart_training_means(state["training"])
         self._epoch.means = Means(state["between_passes"])
         self._training_results = dict(state["training_results"])
         self.training.metric_objects = MetricObjects(state["metric_objects"])
 
     def load_latest(self, metrics: Mapping[str, float]) -> None:
-        self.latest = {}
+        self.latest().clear()
         for full_name, value in metrics.items():
             phase, _, name = full_name.partition("/")
             self._publish(phase, [({name: value}, 1)])
+
+    def _catch_up(self) -> None:
+        for entries in self._ended_steps:
+            self._note_latest("train", entries)
+        self._training_means.extend(chain.from_iterable(self._ended_steps))
+        self._ended_steps.clear()
+
+    def _training_totals(self) -> Totals:
+        self._catch_up()
+        return self._training_means.totals()
+
+    def _restart_training_means(self, totals: Totals) -> None:
+        self._catch_up()
+        self._training_means = Means(totals)
 
     def _admit(self, name: str) -> None:
         check_name(name)
@@ -183,7 +213,7 @@ class Recorder:
 
     def _epoch_means(self) -> tuple[dict[str, float], dict[str, float]]:
         """Over all ranks: those of the training passes, and those of what came between."""
-        own = self.training.means.totals(), self._epoch.means.totals()
+        own = self._training_totals(), self._epoch.means.totals()
         training, between_passes = zip(*self._team.exchange("an epoch's means", own), strict=True)
         return means_of(*training) | self._training_results, means_of(*between_passes)
 
@@ -199,7 +229,11 @@ class Recorder:
             self.write((position.step, position.epoch, time.time(), scope.phase, entries, media))
 
     def _publish(self, phase: str, entries: list[Entry]) -> None:
-        latest = self.latest.setdefault(phase, {})
+        self._catch_up()
+        self._note_latest(phase, entries)
+
+    def _note_latest(self, phase: str, entries: list[Entry]) -> None:
+        latest = self._latest.setdefault(phase, {})
         for numbers, _ in entries:
             for name in numbers:
                 latest[name] = entries
@@ -230,7 +264,7 @@ class LatestMetrics(Mapping[str, float]):
         return self._holder_of(full_name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        closed = [f"{p}/{name}" for p, names in self._recorder.latest.items() for name in names]
+        closed = [f"{p}/{name}" for p, names in self._recorder.latest().items() for name in names]
         return iter(
             dict.fromkeys([*closed, *PhaseMetrics("train", self._recorder.training.entries)])
         )
@@ -246,5 +280,5 @@ class LatestMetrics(Mapping[str, float]):
         open_step = self._recorder.training.entries if phase == "train" else []
         if any(name in numbers for numbers, _ in open_step):
             return PhaseMetrics(phase, open_step)
-        entries = self._recorder.latest.get(phase, {}).get(name)
+        entries = self._recorder.latest().get(phase, {}).get(name)
         return None if entries is None else PhaseMetrics(phase, entries)

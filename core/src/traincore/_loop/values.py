@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,9 +43,10 @@ def resolve(value: Value) -> float:
 
 def resolve_all(numbers: Any) -> dict[str, float]:
     """The mapping itself if nothing in it is deferred."""
+    plain: dict[str, float] = numbers
     if Deferred in map(type, numbers.values()):
-        numbers = {name: resolve(value) for name, value in numbers.items()}
-    return cast("dict[str, float]", numbers)
+        plain = {name: resolve(value) for name, value in numbers.items()}
+    return plain
 
 
 def take_number(name: str, value: Any) -> Value:

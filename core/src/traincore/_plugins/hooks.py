@@ -32,6 +32,8 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
         self.watches_batches = False
         """Whether any hook comes before a step's end. Even an empty call costs a step something."""
+        self.on_step_end_without_metrics: Callable[[Any], object] | None = lambda run: None
+        """Stands in for `on_step_end` while nobody takes its metrics, which cost a step too."""
         self._plugins = list(plugins)
         if self._plugins:
             self._connect()
@@ -50,13 +52,22 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
             if caller.get_hookimpls():
                 self.watches_batches |= hook.startswith(("on_step_start", "on_batch_"))
                 setattr(self, hook, _by_position(caller) if hook.startswith(_HOT) else caller)
+        step_end = manager.hook.on_step_end
+        is_bare = all(
+            _is_simple(i) and "metrics" not in i.argnames for i in step_end.get_hookimpls()
+        )
+        self.on_step_end_without_metrics = _by_position(step_end, 1) if is_bare else None
 
 
-def _by_position(caller: pluggy.HookCaller) -> Callable[..., object]:
+def _is_simple(implementation: pluggy.HookImpl) -> bool:
+    return not (implementation.wrapper or implementation.hookwrapper or implementation.kwargnames)
+
+
+def _by_position(caller: pluggy.HookCaller, count: int | None = None) -> Callable[..., object]:
     """Pluggy's order, without its layers: just after a real step they cost 30 microseconds."""
     assert caller.spec is not None
-    offered, implementations = caller.spec.argnames, caller.get_hookimpls()[::-1]
-    if any(each.wrapper or each.hookwrapper or each.kwargnames for each in implementations):
+    offered, implementations = caller.spec.argnames[:count], caller.get_hookimpls()[::-1]
+    if not all(map(_is_simple, implementations)):
         return lambda *values: caller(**dict(zip(offered, values, strict=True)))
     if [each.argnames for each in implementations] == [offered]:
         return implementations[0].function

@@ -38,7 +38,8 @@ class Fanout:
 
     def put_event(self, event: Event) -> None:
         for worker in self._workers:
-            worker.inbox.put_event(event)
+            if worker.takes_events:
+                worker.inbox.put_event(event)
 
     def wake(self) -> None:
         for worker in self._workers:

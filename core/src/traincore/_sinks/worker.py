@@ -41,6 +41,7 @@ class Worker:
         self, plugin: Plugin, info: SinkInfo, spans: list[Span], on_error: Callable[[], None]
     ) -> None:
         self.name = plugin.name
+        self.takes_events = "handle_event" in plugin.hooks
         self.inbox = Inbox(Reader(info.run_folder, spans), info.cut)
         self.first_error: BaseException | None = None
         self._hooks = Hooks([plugin])
@@ -175,7 +176,7 @@ class Worker:
 
     def _write_cursor(self) -> None:
         if self._time_left() != 0:
-            cursor = json.dumps([self._info.attempt, self._delivered]).ljust(_CURSOR_SIZE)
+            cursor = f"[{self._info.attempt}, {self._delivered}]".ljust(_CURSOR_SIZE)
             with suppress(OSError):  # a stale cursor only means that records are sent again
                 # One small write in place: a kill cannot tear it, and a rename costs far more.
                 descriptor = os.open(self._cursor_file, os.O_WRONLY | os.O_CREAT, 0o666)

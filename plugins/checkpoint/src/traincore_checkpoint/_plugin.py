@@ -118,7 +118,8 @@ class Checkpoints:
         self._next_look: float = 0  # before this step, only the clock can call for a save
         self._epoch_began_at = run.step
         self._score_before_hooks: float | None = None
-        self._monitors_steps = (self._monitor or "").startswith("train/")
+        if (self._monitor or "").startswith("train/"):
+            run.on("step_end")(self._score)
         self._optimizer_watch = self._monitor and register_optimizer_step_post_hook(
             lambda *_: self._scores.forget()
         )
@@ -128,18 +129,16 @@ class Checkpoints:
         self._epoch_began_at = run.step
 
     @hookimpl
-    def on_step_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def on_step_end(self, run: Run) -> None:
         if run.step < self._next_look and time.monotonic() < self._schedule.due_at:
             return
         if not self._next_look and not run.rank:  # only now does the optimizer have its state
             self._store.prepare(run.state)
-        self._next_look = run.step if self._monitors_steps else self._schedule.next_due(run.step)
+        self._next_look = self._schedule.next_due(run.step)
         if self._schedule.is_due_after_step(run.step):
             run.request_checkpoint(on_all_ranks=True)
         elif self._schedule.is_due_by_clock():
             run.request_checkpoint()
-        if self._monitors_steps:
-            self._score(run, metrics)
 
     @hookimpl
     def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:

@@ -32,9 +32,9 @@ def new_columns(records: Iterable[Record], known: Mapping[str, int]) -> dict[str
     found: dict[str, int] = {}
     names = set(known)
     for record in records:
-        if not names.issuperset(scalars := record.scalars):
-            found |= {name: record.number for name in scalars if name not in names}
-            names.update(scalars)
+        if not names.issuperset(record.values):
+            found |= {name: record.number for name in record.scalars if name not in names}
+            names.update(record.scalars)
     return found
 
 
