@@ -17,6 +17,7 @@ def scratch():
     Path("runs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir="runs") as folder:
         yield Path(folder).absolute()
+    os.sync()  # or the next rival would pay for the deletion
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Saving and restoring 1 GiB, and 10,000 small tensors."""
 
+import mmap
 import os
 import time
 import warnings
@@ -34,6 +35,16 @@ def synced(save):
     return save_and_sync
 
 
+def disk_alone(data, folder):
+    """No copy, checksum or format: aligned memory straight to a file, and synced."""
+    descriptor = os.open(folder / "file", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
 def async_save(model, folder):
     """Returns the wait, and the time until the files are synced."""
     start = time.perf_counter()
@@ -55,6 +66,9 @@ def saves(title, model):
         "`torch.save` + fsync": synced(torch.save),
         "safetensors + fsync": synced(safetensors.torch.save_file),
     }
+    data = mmap.mmap(-1, sum(tensor.nbytes for tensor in copies), flags=mmap.MAP_PRIVATE)
+    torch.frombuffer(data, dtype=torch.float32).uniform_()
+    peers["the disk alone"] = lambda _, folder: disk_alone(data, folder)
     waits = {name: [] for name in ("one copy in memory", "traincore", "`dcp.async_save`")}
     totals = {name: [] for name in ("traincore", *peers, "`dcp.async_save`")}
     with scratch() as folder, run_of(folder, model) as run:
@@ -104,7 +118,7 @@ def restores(title, model):
 def steps_beside_a_save(model):
     figures, saving = {"with no save": [], "during a save": []}, []
     with one_thread(), scratch() as folder, run_of(folder, model) as run:
-        _, step = training_step(5)
+        _, step, _ = training_step(5)
         run.on("checkpoint_start")(lambda: saving.append(True))
         run.on("checkpoint_saved")(saving.clear)
         for _ in run.train(range(1000)):

@@ -4,6 +4,7 @@ import logging
 import statistics
 import time
 import warnings
+from collections import defaultdict
 
 import torch
 
@@ -91,52 +92,65 @@ def ignite_empty(folder, count):
 
 
 def training_step(milliseconds):
-    """A real step on one thread, widened until it takes about that long."""
-    for width in range(256, 8192, 16):
-        layers = [torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, 1)]
-        model, x = torch.nn.Sequential(*layers), torch.randn(256, width)
-        optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    """A real step on one thread, and a function that sizes its batch to take that long now."""
+    layers = [torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 1)]
+    model, x = torch.nn.Sequential(*layers), torch.randn(256, 512)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
 
-        def step(model=model, optimizer=optimizer, x=x):
-            (loss := model(x).square().mean()).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss
+    def step():
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
 
-        if statistics.median(seconds(step) for _ in range(9)) * 1e3 >= milliseconds:
-            break
-    return model, step
+    def calibrate():
+        nonlocal x
+        for _ in range(3):
+            taken = 1e3 * statistics.median(seconds(step) for _ in range(15))
+            x = torch.randn(round(len(x) * milliseconds / taken), 512)
+
+    calibrate()
+    return model, step, calibrate
 
 
-def added_to_steps(step, batches, log):
-    """Microseconds a step: in the step itself, in `log`, in the loop, and on other threads."""
+def time_steps(step, batches, log):
+    """Where the time goes, in microseconds a step."""
     clock, in_steps, in_log, count = time.perf_counter, 0, 0, 0
-    began, others_before = clock(), time.process_time() - time.thread_time()
+    began, own_cpu, all_cpu = clock(), time.thread_time(), time.process_time()
     for _ in batches:
         start = clock()
         loss = step()
         middle = clock()
         log({"loss": loss})
         in_steps, in_log, count = in_steps + middle - start, in_log + clock() - middle, count + 1
-    in_loop = clock() - began - in_steps - in_log
-    others = time.process_time() - time.thread_time() - others_before
-    return [1e6 * total / count for total in (in_steps, in_log, in_loop, others)]
+    wall, own_cpu = clock() - began, time.thread_time() - own_cpu
+    totals = {
+        "step": in_steps,
+        "`run.log`": in_log,
+        "the loop and its hooks": wall - in_steps - in_log,
+        "other threads' CPU": time.process_time() - all_cpu - own_cpu,
+    }
+    return {name: 1e6 * total / count for name, total in totals.items()}
 
 
-def overhead(epochs=10, size=500):
-    """The machine drifts by more than 2% between two loops, so the added time is taken directly:
-    all that passes outside the step itself, plus all CPU time of the other threads."""
+def overhead(epochs=15, size=1000):
+    """The machine drifts by far more than 2% between two loops, so their totals cannot be compared.
+    What is compared is all that passes outside the step itself, and all CPU of other threads."""
     plugins = {"console": {}, "csv": {}, "tensorboard": {}, "checkpoint": {"every_epochs": None}}
+    figures = defaultdict(list)
     with one_thread(), scratch() as folder, quiet():
-        model, step = training_step(5)
-        floor = added_to_steps(step, range(size), lambda values: values["loss"].item())
+        model, step, calibrate = training_step(5)
+        plain = time_steps(step, range(size), id)
+        item = time_steps(step, range(size), lambda values: values["loss"].item())
         with traincore.Run(folder, state={"m": model}, plugins=plugins) as run:
-            passes = (run.train(range(size)) for _ in run.epochs(epochs))
-            rounds = [added_to_steps(step, batches, run.log) for batches in passes]
-    steps, *parts = zip(*rounds, strict=True)
-    figures = {"the step alone": steps, "all that traincore adds": [sum(r[1:]) for r in rounds]}
-    figures |= zip(("`run.log`", "the loop and its hooks", "other threads"), parts, strict=True)
-    figures["a plain loop's `loss.item()`"] = [floor[1]]
+            for _ in run.epochs(epochs):
+                calibrate()
+                timed = time_steps(step, run.train(range(size)), run.log)
+                figures["the step alone"].append(timed.pop("step"))
+                added = {name: timed[name] - plain[name] for name in timed}
+                for name, value in ({"all that is added": sum(added.values())} | added).items():
+                    figures[name].append(value)
+    figures["`loss.item()` in a plain loop"] = [item["`run.log`"] - plain["`run.log`"]]
     report("a 5 ms step, default plugins and TensorBoard", "µs", figures)
 
 
