@@ -1,7 +1,10 @@
 """Saving and restoring 1 GiB, and 10,000 small tensors."""
 
+import ctypes
+import itertools
 import mmap
 import os
+import statistics
 import time
 import warnings
 from pathlib import Path
@@ -115,22 +118,30 @@ def restores(title, model):
         compare(f"{title}: restored, from the page cache", "ms", rivals)
 
 
-def steps_beside_a_save(model):
-    figures, saving = {"with no save": [], "during a save": []}, []
-    with one_thread(), scratch() as folder, run_of(folder, model) as run:
-        _, step, _ = training_step(5)
-        run.on("checkpoint_start")(lambda: saving.append(True))
-        run.on("checkpoint_saved")(saving.clear)
-        for _ in run.train(range(1000)):
-            figures["during a save" if saving else "with no save"].append(1e3 * seconds(step))
-            if run.step % 200 == 0:
-                run.request_checkpoint()
+def steps_beside_a_save(model, rounds=15):
+    """Each save is set against the steps just before it, since the machine drifts."""
+    figures, saved = {"just before a save": [], "during it": []}, []
+    with one_thread(), scratch() as folder, run_of(folder, model, keep_last=1) as run:
+        _, step, calibrate = training_step(5)
+        run.on("checkpoint_saved")(lambda: saved.append(True))
+        steps = run.train(itertools.count())
+        for _ in range(rounds):
+            calibrate()
+            before = [seconds(step) for _ in itertools.islice(steps, 200)]
+            saved.clear()
+            run.request_checkpoint()
+            during = [seconds(step) for _ in itertools.takewhile(lambda _: not saved, steps)]
+            for values, times in zip(figures.values(), (before, during), strict=True):
+                values.append(1e3 * statistics.mean(times))
+        run.request_stop(save=False)
+        list(steps)
     report("a 5 ms step beside a 1 GiB save", "ms", figures)
 
 
 def peak_memory(model):
     def added(work):
         def measure(folder):
+            ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide it
             Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
             before = resident("VmRSS")
             work(folder)
