@@ -202,3 +202,12 @@ def test_torchmetrics_span_a_resume(tmp_path, caplog):
         train_with_metrics(tmp_path / "resumed", stop_at)
     assert rows(tmp_path / "resumed") == rows(tmp_path / "unbroken")
     assert not caplog.messages
+
+
+def test_latest_values_and_means_are_right_at_every_step_of_a_long_pass(tmp_path):
+    with Run(tmp_path, plugins=[]) as run:
+        for x in run.train(range(700)):
+            if x:
+                assert dict(run.metrics) == {"train/x": x - 1, "train/rare": (x - 1) // 300 * 300}
+            run.log({"x": x} | ({} if x % 300 else {"rare": x}))
+    assert (run.metrics["epoch/x"], run.metrics["epoch/rare"]) == (349.5, 300)

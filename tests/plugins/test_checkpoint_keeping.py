@@ -157,6 +157,15 @@ def test_a_monitor_that_is_never_logged(tmp_path, caplog):
         train(tmp_path / "c", [1], monitor="x")
 
 
+def test_a_steps_metric_picks_the_best_between_scheduled_saves_and_across_a_resume(tmp_path):
+    options = {"monitor": "train/x", "every_steps": 4, "keep_every_steps": 5, "keep_last": 9}
+    for max_steps in (4, None):
+        with Run(tmp_path, plugins={"checkpoint": options}, max_steps=max_steps) as run:
+            [run.log({"x": x}) for x in run.train([5, 3, 4, 9, 9, 4, 2, 9, 9, 9, 9])]
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [1, 2, 4, 5, 7, 8, 10, 11]
+    assert run.outcome.best.step == 7
+
+
 def test_the_outcome_names_the_best_of_all_attempts(tmp_path):
     train(tmp_path, [2, 1, 3])
     with Run(tmp_path, state={"model": torch.nn.Linear(1, 1, bias=False)}) as run:

@@ -139,10 +139,18 @@ class Recorder:
         self._finish(scope, entries, team.rank == 0)
         return PhaseMetrics(scope.phase, entries)
 
-    def latest(self) -> dict[str, dict[str, list[Entry]]]:
-        """By phase and name, the entries of the latest record that has that name."""
-        self._catch_up()
-        return self._latest
+    def latest_entries(self, phase: str, name: str) -> list[Entry] | None:
+        """Those of the open step, or else of the latest record, that has the name."""
+        if phase == "train":
+            for entries in chain([self.training.entries], reversed(self._ended_steps)):
+                if any(name in numbers for numbers, _ in entries):
+                    return entries
+        return self._latest.get(phase, {}).get(name)
+
+    def full_names(self) -> list[str]:
+        earlier = [f"{phase}/{name}" for phase, names in self._latest.items() for name in names]
+        recent = [*chain.from_iterable(self._ended_steps), *self.training.entries]
+        return list(dict.fromkeys([*earlier, *PhaseMetrics("train", recent)]))
 
     def reset_metric_objects(self) -> None:
         """Put off until now, so that the user can still compute them just after their pass."""
@@ -165,7 +173,8 @@ class Recorder:
         self.training.metric_objects = MetricObjects(state["metric_objects"])
 
     def load_latest(self, metrics: Mapping[str, float]) -> None:
-        self.latest().clear()
+        self._catch_up()
+        self._latest = {}
         for full_name, value in metrics.items():
             phase, _, name = full_name.partition("/")
             self._publish(phase, [({name: value}, 1)])
@@ -264,10 +273,7 @@ class LatestMetrics(Mapping[str, float]):
         return self._holder_of(full_name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        closed = [f"{p}/{name}" for p, names in self._recorder.latest().items() for name in names]
-        return iter(
-            dict.fromkeys([*closed, *PhaseMetrics("train", self._recorder.training.entries)])
-        )
+        return iter(self._recorder.full_names())
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -277,8 +283,5 @@ class LatestMetrics(Mapping[str, float]):
 
     def _holder_of(self, full_name: object) -> PhaseMetrics | None:
         phase, _, name = str(full_name).partition("/")
-        open_step = self._recorder.training.entries if phase == "train" else []
-        if any(name in numbers for numbers, _ in open_step):
-            return PhaseMetrics(phase, open_step)
-        entries = self._recorder.latest().get(phase, {}).get(name)
+        entries = self._recorder.latest_entries(phase, name)
         return None if entries is None else PhaseMetrics(phase, entries)
