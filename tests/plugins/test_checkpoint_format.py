@@ -377,6 +377,9 @@ def test_hparams_as_deep_as_a_run_takes_load_and_a_deeper_manifest_is_refused(tm
     forged = replace(_manifest.read_manifest(run.outcome.checkpoint.path), hparams=nested(64))
     with pytest.raises(DamagedCheckpointError, match="nests deeper than 64"):
         _manifest.parse_manifest(forged.to_bytes(), "manifest")
+    newer = forged.to_bytes().replace(b'"format_version": 1', b'"format_version": 2')
+    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+        _manifest.parse_manifest(newer, "manifest")
 
 
 json_values = st.recursive(

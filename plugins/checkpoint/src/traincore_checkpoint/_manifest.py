@@ -88,13 +88,13 @@ def parse_manifest(data: bytes, source: object) -> Manifest:
         if len(data) > MAX_SIZE:
             raise ValueError(f"it is over {MAX_SIZE:,} bytes")
         fields = json.loads(data)
-        _check_nesting(fields)
         checksum = fields.pop("checksum", None)
         if (version := fields["format_version"]) > FORMAT_VERSION:
             raise CheckpointError(
                 f"{source} has format version {version}, and this core-plugin-checkpoint reads up "
                 f"to {FORMAT_VERSION}. Upgrade it."
             )
+        _check_nesting(fields)
         if checksum != _checksum(fields):
             raise ValueError("its checksum is wrong")
         return _from_fields(fields)
