@@ -42,8 +42,9 @@ def intact_landmarks(file: Path, paths: Sequence[Path], until: int) -> list[Land
         data = file.read_bytes()
         for fields in _FIELDS.iter_unpack(data[: len(data) - len(data) % _FIELDS.size]):
             landmark = Landmark(*fields)
-            found = _read_on(paths, intact[-1], landmark.offset)
-            if landmark.number > until or found != (landmark.offset, landmark.crc):
+            if landmark.number > until:
+                break
+            if _read_on(paths, intact[-1], landmark.offset) != (landmark.offset, landmark.crc):
                 break
             intact.append(landmark)
     return intact
