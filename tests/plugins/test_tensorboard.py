@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import random
 import resource
 import shutil
 import subprocess
@@ -301,6 +302,19 @@ def test_keys_and_every_choose_the_points_across_a_resume(tmp_path):
     Attempt(tmp_path, cut=8, **options)
     assert read_scalars(tmp_path) == {"train/loss": [(3, 2), (6, 2)], "val/loss": [(7, 5)]}
     assert read_media_steps(tmp_path) == {"train/note": [1, 2]}
+
+
+def test_names_that_come_and_go_keep_their_own_values(tmp_path):
+    draw, expected = random.Random(0), {}
+    names = ["a", "b", "train/a", "val/b", "hidden", "c"]
+    attempt = Attempt(tmp_path, keys=["*/[abc]"], every=2)
+    for step in range(1, 400):
+        phase, chosen = draw.choice(["train", "val"]), draw.sample(names, draw.randint(1, 3))
+        values = {name: draw.randrange(1000) for name in chosen}
+        attempt.log(step, phase, **values)
+        for name in set(chosen) - {"hidden"} if phase == "val" or step % 2 == 0 else ():
+            expected.setdefault(f"{phase}/{name}", []).append((step, values[name]))
+    assert read_scalars(tmp_path) == expected
 
 
 @pytest.mark.parametrize("media", [{}, {"note": traincore.Text("")}])

@@ -5,7 +5,7 @@ which costs about 40 microseconds an event and 0.1 seconds a megabyte.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,8 +15,11 @@ _HEAD = struct.Struct("<QI")
 _TAIL = struct.Struct("<I")
 
 
-def frame(payload: bytes) -> bytes:
-    return _head(len(payload)) + payload + _checksum(payload)
+def framed(payloads: Iterable[bytes]) -> bytes:
+    parts: list[bytes] = []
+    for payload in payloads:
+        parts += _head(len(payload)), payload, _checksum(payload)
+    return b"".join(parts)
 
 
 def read_frames(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:

@@ -21,15 +21,14 @@ class TensorBoard(Dashboard):
         folder = info.run_folder / "tensorboard"
         folder.mkdir(exist_ok=True)
         _write_hparams(folder, info)
-        self._encoder = RecordEncoder()
+        self._encoder = RecordEncoder(self)
         self._path, last, self._trail = start_file(folder, info)
         self._size, self._step = self._path.stat().st_size, last.step
         return last.number
 
     @hookimpl
     def write_records(self, records: Sequence[Record]) -> None:
-        encode, select = self._encoder.encode, self.select
-        data = b"".join([encode(r, values) for r in records if (values := select(r))])
+        data = self._encoder.encode(records)
         with self._path.open("r+b") as file:
             file.seek(self._size)  # a repeated call writes over what the failed one left
             file.write(data)

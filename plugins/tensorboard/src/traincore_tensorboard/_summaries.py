@@ -6,7 +6,6 @@ import json
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -15,49 +14,72 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 
 import traincore
-from traincore import Record
-from traincore_tensorboard._frames import frame
+from traincore import Dashboard, Record
+from traincore_tensorboard._frames import framed
 
 _LARGEST_EXACT_INTEGER = 2**53
 _COLLAPSING_SPACE = re.compile(r"^ |(?<= ) ", re.MULTILINE)
+_MAX_BLANKS = 64
+# An event, or None if nothing is shown, and the place in it of each number, by bare name.
+_Blank = tuple[Any, list[tuple[str, Any]]]
 
 
 class RecordEncoder:
-    """Makes one event of each record, with the record's own step and time."""
+    """Makes one event of each record that has values to show, with its own step and time."""
 
-    def __init__(self) -> None:
-        # Most steps log the same tags, so their message is built once and filled in again.
-        self._blank_scalars = lru_cache(maxsize=32)(_blank_scalars)
+    def __init__(self, dashboard: Dashboard) -> None:
+        self._dashboard = dashboard
+        # Most steps log the same names. Choosing among them once, and filling the same message in
+        # again, takes less than half the time.
+        self._blanks: dict[tuple[object, ...], _Blank] = {}
 
-    def encode(self, record: Record, values: Mapping[str, Any]) -> bytes:
-        if record.media:
-            event = Event()
-            for tag, value in values.items():
-                event.summary.value.extend(_summarize(tag, value))
-        else:
-            event, slots = self._blank_scalars(tuple(values))
-            for slot, number in zip(slots, values.values(), strict=True):
-                slot.simple_value = number
-        event.step = record.step
-        event.wall_time = record.time
-        return frame(event.SerializeToString())
+    def encode(self, records: Iterable[Record]) -> bytes:
+        payloads, every = [], self._dashboard.every
+        for record in records:
+            if record.media:
+                event = self._with_media(record)
+            else:
+                values = record.values
+                shape = record.phase, record.step % every == 0, *values
+                event, slots = self._blanks.get(shape) or self._new_blank(shape, record)
+                for name, slot in slots:
+                    slot.simple_value = values[name]
+            if event is not None:
+                event.step, event.wall_time = record.step, record.time
+                payloads.append(event.SerializeToString())
+        return framed(payloads)
+
+    def _with_media(self, record: Record) -> Any:
+        shown = self._dashboard.select(record)
+        summaries = [each for tag, value in shown.items() for each in _summarize(tag, value)]
+        return Event(summary=Summary(value=summaries)) if summaries else None
+
+    def _new_blank(self, shape: tuple[object, ...], record: Record) -> _Blank:
+        event, prefix = Event(), f"{record.phase}/"
+        tags = self._dashboard.select(record)
+        slots = [(tag.removeprefix(prefix), event.summary.value.add(tag=tag)) for tag in tags]
+        if len(self._blanks) >= _MAX_BLANKS:
+            self._blanks.clear()
+        self._blanks[shape] = event if slots else None, slots
+        return self._blanks[shape]
 
 
 def encode_start(step: int) -> bytes:
     """The top of a file. It has readers forget what earlier files hold from this step on."""
     start = Event(wall_time=time.time(), step=step, session_log={"status": SessionLog.START})
-    return _version() + frame(start.SerializeToString())
+    return _version() + framed([start.SerializeToString()])
 
 
 def encode_hparams(hparams: Mapping[str, Any], trial: str) -> bytes:
     """A whole file. Its step comes before any start, so that no reader forgets it."""
     flat = {name: _hparam(value) for name, value in traincore.flatten_hparams(hparams).items()}
     event = Event(wall_time=time.time(), step=-1, summary=hparams_pb(flat, trial_id=trial))
-    return _version() + frame(event.SerializeToString())
+    return _version() + framed([event.SerializeToString()])
 
 
 def _version() -> bytes:
-    return frame(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+    event = Event(wall_time=time.time(), file_version="brain.Event:2")
+    return framed([event.SerializeToString()])
 
 
 def _hparam(value: object) -> str | float:
@@ -66,11 +88,6 @@ def _hparam(value: object) -> str | float:
     if isinstance(value, str | int | float):
         return value
     return "None" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def _blank_scalars(tags: tuple[str, ...]) -> tuple[Any, list[Any]]:
-    event = Event()
-    return event, [event.summary.value.add(tag=tag) for tag in tags]
 
 
 def _summarize(tag: str, value: Any) -> Iterator[Any]:
