@@ -6,6 +6,7 @@ import traincore
 from support.processes import wait_until
 from support.recording import Sink
 from traincore import Run, hookimpl
+from traincore._history import scribe
 from traincore._sinks import inbox, worker
 
 
@@ -62,6 +63,22 @@ def test_a_sink_gets_the_history_and_the_events_on_its_own_thread(tmp_path):
     info = sink.info
     assert (info.run_id, info.name, info.hparams, info.resumed) == (run.id, "a", {"lr": 1}, False)
     assert info.folder.is_dir()
+
+
+def test_ticks_alone_bring_records_to_a_sink_that_takes_no_events(tmp_path, monkeypatch):
+    class Plain:
+        @hookimpl
+        def write_records(self, records):
+            steps.extend(record.step for record in records if record.phase == "train")
+
+    steps = []
+    monkeypatch.setattr(scribe, "TICK", 0.01)
+    monkeypatch.setattr(worker, "_FLUSH_INTERVAL", 3600)
+    with Run(tmp_path, plugins=[Plain()]) as run:
+        for x in run.train(range(5)):
+            wait_until(lambda x=x: len(steps) == x)
+            run.log({"x": x})
+    assert steps == [1, 2, 3, 4, 5]
 
 
 def test_a_hung_sink_holds_up_neither_training_nor_others_nor_a_checkpoint(tmp_path, caplog):

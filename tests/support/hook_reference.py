@@ -31,7 +31,7 @@ with run:
   on_run_start                                     open_sink
   each epoch:                                      |
     on_epoch_start                                 |
-    each step:                                     | in rounds, a few a second:
+    each step:                                     | in rounds, every second or two:
       on_step_start                                |
       each batch:                                  |
         on_batch_start                             |

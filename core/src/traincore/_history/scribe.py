@@ -20,7 +20,7 @@ from traincore._loop.values import resolve_all
 from traincore._records import Media, Record
 from traincore._sinks.fanout import Fanout
 
-TICK = 0.9  # seconds. Waking four threads with cold caches costs milliseconds each time.
+TICK = 0.9  # seconds
 _FRAME_RECORDS = 1024
 _WAKE_AT_MEDIA_BYTES = 16 << 20
 _DRAFT_FIELDS = 6
@@ -94,10 +94,14 @@ class Scribe:
 
     def _run(self) -> None:
         while True:
-            self._news.wait(TICK)
+            is_urgent = self._news.wait(TICK)
             self._news.clear()
             was_closing = self._closing
             self._drain()
+            if is_urgent:
+                self._sinks.wake()
+            else:
+                self._sinks.tick()
             if was_closing:
                 return
 
@@ -123,8 +127,6 @@ class Scribe:
         self._guarded(self._record, drafts)
         if progress is not None:
             self._sinks.put_event(progress)
-        if progress or waiting:
-            self._sinks.wake()
 
     def _record(self, drafts: list[Any]) -> None:
         records = []

@@ -197,7 +197,11 @@ class SinkHooks:
 
     @hookspec
     def flush_sink(self) -> None:
-        """Send what was held back. Called after each round of deliveries, and once a second."""
+        """Send what was held back. Called after each round of deliveries, even an empty one.
+
+        A round comes about once a second for a sink that has `handle_event`, and every two seconds
+        for the others.
+        """
 
     @hookspec
     def close_sink(self, outcome: Outcome) -> None:

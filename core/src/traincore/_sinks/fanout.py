@@ -45,6 +45,10 @@ class Fanout:
         for worker in self._workers:
             worker.wake()
 
+    def tick(self) -> None:
+        for worker in self._workers:
+            worker.tick()
+
     def close(self, outcome: Outcome, timeout: float) -> None:
         self.begin_closing(outcome, timeout)
         self.wait()

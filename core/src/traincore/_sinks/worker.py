@@ -49,6 +49,7 @@ class Worker:
         self._spans = spans
         self._on_error = on_error
         self._cursor_file = info.folder.with_name(f"{info.folder.name}.json")
+        self._ticks, self._ticks_a_round = 0, 1 if self.takes_events else 2
         self._delivered = 0
         self._failures = self._closing_failures = 0
         self._last_error = ""
@@ -64,6 +65,15 @@ class Worker:
 
     def wake(self) -> None:
         self._news.set()
+
+    def tick(self) -> None:
+        """A routine wake, of which a sink that hears of no progress needs only every second one.
+
+        Each costs training most of a millisecond, in cold caches and handing over the GIL.
+        """
+        self._ticks += 1
+        if self._ticks % self._ticks_a_round == 0:
+            self.wake()
 
     def close(self, outcome: Outcome, timeout: float) -> None:
         self._outcome = outcome
@@ -102,7 +112,7 @@ class Worker:
         with suppress(_GaveUpError):
             while not self._closing.is_set():
                 self._deliver_round()
-                self._news.wait(_FLUSH_INTERVAL)
+                self._news.wait(_FLUSH_INTERVAL * self._ticks_a_round)
                 self._news.clear()
             self._deliver_round()
         # Past the deadline the folder is unlocked, so a sink that wakes up late must do no more.
