@@ -1,5 +1,8 @@
 import gc
 import itertools
+import math
+import sys
+import time
 import weakref
 
 import pytest
@@ -240,6 +243,76 @@ def test_functions_as_hooks(tmp_path):
             for x in run.train([1, 2]):
                 run.log({"x": x})
     assert calls == [{"train/x": 1}, "1!", ["outcome", "run"]]
+
+
+def test_a_later_call_comes_once_at_its_step_or_its_time(tmp_path, monkeypatch):
+    real, skipped, calls = time.monotonic, [0], []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + skipped[0])
+    limits = {
+        "past": {"at_step": 0},
+        "step": {"at_step": 5},
+        "time": {"after_seconds": 250},
+        "step first": {"at_step": 2, "after_seconds": 350},
+        "time first": {"at_step": 6, "after_seconds": 350},
+        "never": {"at_step": 7, "after_seconds": math.inf},
+    }
+    with Run(tmp_path, plugins=[]) as run:
+        for name, limit in limits.items():
+            run.call_later(lambda name=name: calls.append((run.step, name)), **limit)
+        for _ in run.epochs(2):
+            for _ in run.train(range(6), accumulate=2):
+                skipped[0] += 50
+    assert calls == [(1, "past"), (2, "step first"), (3, "time"), (4, "time first"), (5, "step")]
+
+
+def test_a_later_call_follows_the_hooks_and_is_part_of_its_step(tmp_path):
+    def again():
+        run.log({"twice": 2 * run.metrics["train/hook"]})
+        run.call_later(again, at_step=run.step)
+
+    with Run(tmp_path, plugins=["checkpoint"]) as run:
+        run.call_later(again, at_step=2)
+        run.call_later(run.request_stop, at_step=3)
+        run.on("step_end")(lambda: run.log({"hook": run.step}))
+        list(run.train(range(9)))
+    logged = [dict(record.values) for record in traincore.history(tmp_path)]
+    assert logged == [{"hook": 1}, {"hook": 2, "twice": 4}, {"hook": 3, "twice": 6}]
+    assert (run.outcome, run.outcome.checkpoint.step) == ("stopped", 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "limits", "message"),
+    [
+        (print, {}, "at_step, after_seconds or both"),
+        (None, {"at_step": 1}, "takes a function"),
+        (print, {"at_step": 1.5}, "at_step must be a whole number"),
+        (print, {"after_seconds": math.nan}, "after_seconds must be a number of seconds"),
+    ],
+)
+def test_a_later_call_that_makes_no_sense_is_refused(tmp_path, function, limits, message):
+    with Run(tmp_path, plugins=[]) as run, pytest.raises(ConfigError, match=message):
+        run.call_later(function, **limits)
+
+
+def test_between_saves_a_step_enters_few_functions_and_none_of_a_plugin(tmp_path):
+    """Each costs a real step microseconds. See docs/performance.md before adding one."""
+    entered, loss = [], torch.ones(())
+    with Run(tmp_path) as run:
+        for step in run.train(range(4)):
+            if step == 2:
+                gc.collect()  # so that no finalizer runs meanwhile
+                sys.setprofile(lambda frame, event, _: entered.append((event, frame.f_code)))
+            elif step == 3:
+                sys.setprofile(None)
+            run.log({"loss": loss})
+    assert [code.co_qualname for event, code in entered if event == "call"] == [
+        "Run.log",
+        "Recorder.log",
+        "Loop.train",
+        "Recorder.end_step",
+        "Scribe.write",
+        "Source.batches",
+    ]
 
 
 class Fails:

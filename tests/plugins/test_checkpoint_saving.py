@@ -138,6 +138,28 @@ def test_saving_by_the_clock(tmp_path, monkeypatch):
     assert [checkpoint.step for checkpoint in run.checkpoints()] == [3, 6, 7]
 
 
+def test_any_save_restarts_the_clock_and_a_cancelled_one_does_not(tmp_path, monkeypatch):
+    real, skipped = time.monotonic, [0]
+    monkeypatch.setattr(time, "monotonic", lambda: real() + skipped[0])
+    with Run(tmp_path, plugins={"checkpoint": {"every_steps": 7, "keep_last": 9}}) as run:
+        for _ in run.train(range(11)):
+            skipped[0] += 250
+            if run.step == 2:
+                run.request_checkpoint()
+            elif run.step == 5:
+                run.cancel_checkpoint()
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [2, 6, 7, 10, 11]
+
+
+def test_a_step_left_by_break_does_not_end_the_schedule(tmp_path):
+    with Run(tmp_path, plugins={"checkpoint": {"every_steps": 2, "every_epochs": None}}) as run:
+        for _ in run.epochs(2):
+            for _ in run.train(range(3)):
+                if run.step == 2:
+                    break
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [4, 5]
+
+
 def test_a_half_written_folder_with_the_highest_step_is_ignored_and_cleared(tmp_path):
     half = shutil.copytree(crashed(tmp_path)[-1], tmp_path / "checkpoints/.step-00009999.partial")
     (half / "model.safetensors").unlink()

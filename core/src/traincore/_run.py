@@ -1,8 +1,10 @@
 """`Run`: all that a training loop sees of traincore."""
 
+import math
 import operator
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ from traincore._errors import ConfigError
 from traincore._events import Outcome
 from traincore._hparams import plain_hparams
 from traincore._loop.loop import Loop
+from traincore._loop.timers import Timer
 from traincore._loop.values import check_name
 from traincore._messages import keep_environment_secrets
 from traincore._plugins.hooks import function_plugin
@@ -181,6 +184,24 @@ class Run:
             return function
 
         return register
+
+    def call_later(
+        self,
+        function: Callable[[], object],
+        *,
+        at_step: int | None = None,
+        after_seconds: float | None = None,
+    ) -> None:
+        """Call a function once, at the end of the first step that reaches either limit.
+
+        It comes after that step's hooks. Unlike a hook, it costs the steps before it nothing.
+        It is not saved, so ask again in each attempt.
+        """
+        if not callable(function) or (at_step is None and after_seconds is None):
+            raise ConfigError("call_later takes a function, and at_step, after_seconds or both.")
+        step = math.inf if at_step is None else _count("at_step", at_step, 0)
+        seconds = math.inf if after_seconds is None else _seconds("after_seconds", after_seconds)
+        self._loop().timers.add(Timer(function, step, time.monotonic() + seconds))
 
     # Requests
 

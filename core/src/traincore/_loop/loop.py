@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -15,11 +16,12 @@ from traincore._data.tracked import without_persistence
 from traincore._events import PassEnded, PassStarted
 from traincore._loop.boundaries import Boundaries
 from traincore._loop.means import PhaseMetrics
-from traincore._loop.nesting import Level, Nesting
+from traincore._loop.nesting import Frame, Level, Nesting
 from traincore._loop.position import Pass, Position
 from traincore._loop.recorder import Recorder
 from traincore._loop.requests import Requests
 from traincore._loop.route import Route
+from traincore._loop.timers import Timers
 from traincore._messages import OnceEach
 from traincore._plugins.hooks import Hooks
 from traincore._ranks.team import Team
@@ -46,6 +48,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.nesting = Nesting()
+        self.timers = Timers()
         self._training: tuple[Pass, Source] | None = None
         self._pass_was_cut = False
         self._warnings = OnceEach()
@@ -75,27 +78,49 @@ class Loop:
         self.position.epochs_asked = None
 
     def train(self, loader: Iterable[T], accumulate: int, length: int | None) -> Iterator[T]:
-        self.nesting.make_room_for(Level.TRAINING)
-        self.feeder.look_around()
-        epoch: AbstractContextManager[None] = nullcontext()
-        if not self.position.in_epoch:
-            if not self.route.is_new_epoch() or self.boundaries.halted:
+        """Makes as few calls as it can: a step's arithmetic leaves the caches cold for each."""
+        run, hooks, outputs = self.run, self.hooks, self.run.outputs
+        position, recorder, boundaries = self.position, self.recorder, self.boundaries
+        frames, requests, timers = self.nesting.frames, self.requests, self.timers
+        with self._training_pass(loader, accumulate, length) as opened:
+            if opened is None:
                 return
-            epoch = self._epoch(is_last=True, loop=None)  # nothing tells whether another follows
-        with epoch:
-            if (opened := self._open_training(loader, length)) is None:
-                return
-            current, source = self._training = opened
-            expected = max((length or 0) - current.done, 0)
-            yield from self._steps(
-                current,
-                with_group_sizes(source.batches(), accumulate, expected, self._warn_of_read_ahead),
-                partial(self._end_training, current, source, early=True),
-            )
-            self._pass_was_cut = self.boundaries.halted
-            if current.done and length and current.done != length and not self._pass_was_cut:
-                self._warn_of_wrong_length(current, accumulate)
-            self._end_training(current, source, early=False)
+            current, batches, frame = opened
+            left_in_group = 0
+            for batch, group_size in batches:
+                current.batch = current.done
+                if left_in_group:
+                    left_in_group -= 1
+                    current.should_step = not left_in_group
+                else:
+                    left_in_group = group_size - 1
+                    current.should_step, current.group_size = not left_in_group, group_size
+                    position.step += 1
+                    position.steps_begun += 1
+                    if hooks.watches_batches:
+                        hooks.on_step_start(run)
+                if hooks.watches_batches:
+                    hooks.on_batch_start(run, batch)
+                yield batch
+                if not frames or frames[-1] is not frame:
+                    self.nesting.return_to(frame)
+                if hooks.watches_batches:
+                    hooks.on_batch_end(run, batch)
+                outputs.clear()
+                current.done += 1
+                if left_in_group:
+                    continue
+                if hooks.watches_step_ends:
+                    hooks.on_step_end(run, PhaseMetrics("train", recorder.training.entries))
+                if position.step >= timers.first_step or time.monotonic() >= timers.first_time:
+                    timers.call_due(position.step)
+                if frames[-1] is not frame:
+                    self.nesting.return_to(frame)
+                recorder.end_step()
+                if requests.due or position.step >= boundaries.always_from:
+                    boundaries.cross(ends_epoch=False)
+                    if boundaries.halted:
+                        break
 
     def evaluate(
         self, loader: Iterable[T], name: str, length: int | None, local: bool
@@ -149,48 +174,35 @@ class Loop:
         self._training = None
         self.feeder.release()
 
-    def _steps(
-        self, current: Pass, batches: Iterator[tuple[T, int]], end_early: Callable[[], None]
-    ) -> Iterator[T]:
-        run, hooks, outputs = self.run, self.hooks, self.run.outputs
-        position, recorder, boundaries = self.position, self.recorder, self.boundaries
-        frames, requests = self.nesting.frames, self.requests
-        left_in_group = 0
-        with self.nesting.open(Level.TRAINING, end_early) as frame:
-            for batch, group_size in batches:
-                current.batch = current.done
-                if left_in_group:
-                    left_in_group -= 1
-                    current.should_step = not left_in_group
-                else:
-                    left_in_group = group_size - 1
-                    current.should_step, current.group_size = not left_in_group, group_size
-                    position.step += 1
-                    position.steps_begun += 1
-                    if hooks.watches_batches:
-                        hooks.on_step_start(run)
-                if hooks.watches_batches:
-                    hooks.on_batch_start(run, batch)
-                yield batch
-                if not frames or frames[-1] is not frame:
-                    self.nesting.return_to(frame)
-                if hooks.watches_batches:
-                    hooks.on_batch_end(run, batch)
-                outputs.clear()
-                current.done += 1
-                if left_in_group:
-                    continue
-                if (end_step := hooks.on_step_end_without_metrics) is not None:
-                    end_step(run)
-                else:
-                    hooks.on_step_end(run, PhaseMetrics("train", recorder.training.entries))
-                if frames[-1] is not frame:
-                    self.nesting.return_to(frame)
-                recorder.end_step()
-                if requests.due or position.step >= boundaries.always_from:
-                    boundaries.cross(ends_epoch=False)
-                    if boundaries.halted:
-                        break
+    @contextmanager
+    def _training_pass(
+        self, loader: Iterable[T], accumulate: int, length: int | None
+    ) -> Iterator[tuple[Pass, Iterator[tuple[T, int]], Frame] | None]:
+        """All that surrounds a pass's steps. Gives None if there is nothing to yield."""
+        self.nesting.make_room_for(Level.TRAINING)
+        self.feeder.look_around()
+        epoch: AbstractContextManager[None] = nullcontext()
+        if not self.position.in_epoch:
+            if not self.route.is_new_epoch() or self.boundaries.halted:
+                yield None
+                return
+            epoch = self._epoch(is_last=True, loop=None)  # nothing tells whether another follows
+        with epoch:
+            if (opened := self._open_training(loader, length)) is None:
+                yield None
+                return
+            current, source = self._training = opened
+            expected = max((length or 0) - current.done, 0)
+            batches = with_group_sizes(
+                source.batches(), accumulate, expected, self._warn_of_read_ahead
+            )
+            end_early = partial(self._end_training, current, source, early=True)
+            with self.nesting.open(Level.TRAINING, end_early) as frame:
+                yield current, batches, frame
+            self._pass_was_cut = self.boundaries.halted
+            if current.done and length and current.done != length and not self._pass_was_cut:
+                self._warn_of_wrong_length(current, accumulate)
+            self._end_training(current, source, early=False)
 
     def _end_training(self, current: Pass, source: Source, *, early: bool) -> None:
         if early:

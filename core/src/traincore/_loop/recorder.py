@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
+from torch import Tensor
+
 from traincore._errors import LogError, suggest
 from traincore._loop.means import Entry, Means, PhaseMetrics, Totals, means_of
 from traincore._loop.metric_objects import MetricObjects, batch_numbers, numbers_of
@@ -65,6 +67,13 @@ class Recorder:
         for name, value in values.items():
             if name not in self._names:
                 self._admit(name)
+            if type(value) is Tensor and value.is_cpu:  # a loss, by the shortest way
+                try:
+                    if type(number := value.item()) is float:
+                        numbers[name] = number
+                        continue
+                except RuntimeError:  # it has not just one element, as `take_number` will say
+                    pass
             if type(value) is float:
                 numbers[name] = value
             elif type(value) not in _NUMBER_TYPES_SEEN and _is_no_number(value):
@@ -180,8 +189,7 @@ class Recorder:
             self._publish(phase, [({name: value}, 1)])
 
     def _catch_up(self) -> None:
-        for entries in self._ended_steps:
-            self._note_latest("train", entries)
+        self._note_latest("train", self._ended_steps)
         self._training_means.extend(chain.from_iterable(self._ended_steps))
         self._ended_steps.clear()
 
@@ -239,13 +247,11 @@ class Recorder:
 
     def _publish(self, phase: str, entries: list[Entry]) -> None:
         self._catch_up()
-        self._note_latest(phase, entries)
+        self._note_latest(phase, [entries])
 
-    def _note_latest(self, phase: str, entries: list[Entry]) -> None:
-        latest = self._latest.setdefault(phase, {})
-        for numbers, _ in entries:
-            for name in numbers:
-                latest[name] = entries
+    def _note_latest(self, phase: str, records: list[list[Entry]]) -> None:
+        if latest := {name: each for each in records for numbers, _ in each for name in numbers}:
+            self._latest.setdefault(phase, {}).update(latest)
 
 
 def _is_no_number(value: object) -> bool:

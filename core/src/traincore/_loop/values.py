@@ -51,12 +51,6 @@ def resolve_all(numbers: Any) -> dict[str, float]:
 
 def take_number(name: str, value: Any) -> Value:
     """Return a plain `int` or `float`, or a `Deferred`; or raise `LogError`."""
-    if type(value) is torch.Tensor and value.is_cpu:  # a loss, by the shortest way
-        try:
-            if type(number := value.item()) is float:
-                return number
-        except RuntimeError:  # it has not just one element, as is said below
-            pass
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex() and not value.is_meta:
             if hasattr(value, "full_tensor"):  # a DTensor may hold only this rank's share

@@ -32,8 +32,7 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
         self.watches_batches = False
         """Whether any hook comes before a step's end. Even an empty call costs a step something."""
-        self.on_step_end_without_metrics: Callable[[Any], object] | None = lambda run: None
-        """Stands in for `on_step_end` while nobody takes its metrics, which cost a step too."""
+        self.watches_step_ends = False
         self._plugins = list(plugins)
         if self._plugins:
             self._connect()
@@ -52,21 +51,17 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
             if caller.get_hookimpls():
                 self.watches_batches |= hook.startswith(("on_step_start", "on_batch_"))
                 setattr(self, hook, _by_position(caller) if hook.startswith(_HOT) else caller)
-        step_end = manager.hook.on_step_end
-        is_bare = all(
-            _is_simple(i) and "metrics" not in i.argnames for i in step_end.get_hookimpls()
-        )
-        self.on_step_end_without_metrics = _by_position(step_end, 1) if is_bare else None
+        self.watches_step_ends = bool(manager.hook.on_step_end.get_hookimpls())
 
 
 def _is_simple(implementation: pluggy.HookImpl) -> bool:
     return not (implementation.wrapper or implementation.hookwrapper or implementation.kwargnames)
 
 
-def _by_position(caller: pluggy.HookCaller, count: int | None = None) -> Callable[..., object]:
+def _by_position(caller: pluggy.HookCaller) -> Callable[..., object]:
     """Pluggy's order, without its layers: just after a real step they cost 30 microseconds."""
     assert caller.spec is not None
-    offered, implementations = caller.spec.argnames[:count], caller.get_hookimpls()[::-1]
+    offered, implementations = caller.spec.argnames, caller.get_hookimpls()[::-1]
     if not all(map(_is_simple, implementations)):
         return lambda *values: caller(**dict(zip(offered, values, strict=True)))
     if [each.argnames for each in implementations] == [offered]:

@@ -1,9 +1,9 @@
 """The `checkpoint` plugin: its options, and the hooks that tie its parts to a run."""
 
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -115,7 +115,6 @@ class Checkpoints:
             self._store = Store(run.folder, self._policy(), background=self.background, mirror=None)
             self._schedule = replace(self._new_schedule(), every_seconds=None)
         self._monitor = None if run.rank else self.monitor
-        self._next_look: float = 0  # before this step, only the clock can call for a save
         self._epoch_began_at = run.step
         self._score_before_hooks: float | None = None
         if (self._monitor or "").startswith("train/"):
@@ -123,22 +122,13 @@ class Checkpoints:
         self._optimizer_watch = self._monitor and register_optimizer_step_post_hook(
             lambda *_: self._scores.forget()
         )
+        if not run.rank:  # only after a step does the optimizer have its state
+            run.call_later(lambda: self._store.prepare(run.state), at_step=0)
+        self._wait_until_due(run)
 
     @hookimpl
     def on_epoch_start(self, run: Run) -> None:
         self._epoch_began_at = run.step
-
-    @hookimpl
-    def on_step_end(self, run: Run) -> None:
-        if run.step < self._next_look and time.monotonic() < self._schedule.due_at:
-            return
-        if not self._next_look and not run.rank:  # only now does the optimizer have its state
-            self._store.prepare(run.state)
-        self._next_look = self._schedule.next_due(run.step)
-        if self._schedule.is_due_after_step(run.step):
-            run.request_checkpoint(on_all_ranks=True)
-        elif self._schedule.is_due_by_clock():
-            run.request_checkpoint()
 
     @hookimpl
     def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
@@ -177,6 +167,21 @@ class Checkpoints:
 
     def _new_schedule(self) -> Schedule:
         return Schedule(self._policy(), self.every_steps, self.every_epochs, self.every_seconds)
+
+    def _wait_until_due(self, run: Run) -> None:
+        run.call_later(
+            partial(self._request_if_due, run),
+            at_step=self._schedule.next_due(run.step),
+            after_seconds=self._schedule.seconds_left(),
+        )
+
+    def _request_if_due(self, run: Run) -> None:
+        """Another save may have restarted the clock meanwhile."""
+        if self._schedule.is_due_after_step(run.step):
+            run.request_checkpoint(on_all_ranks=True)
+        elif self._schedule.is_due_by_clock():
+            run.request_checkpoint()
+        self._wait_until_due(run)
 
     def _score(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._scores.add(run.step, metrics)

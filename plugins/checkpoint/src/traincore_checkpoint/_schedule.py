@@ -24,16 +24,19 @@ class Schedule:
     def is_due_after_step(self, step: int) -> bool:
         return self.next_due(step - 1) == step
 
-    def next_due(self, step: int) -> float:
+    def next_due(self, step: int) -> int | None:
         """The first later step at which a save is due, whatever the clock says."""
         periods = filter(None, (self.every_steps, self.policy.keep_every_steps))
-        return min(((step // period + 1) * period for period in periods), default=math.inf)
+        return min(((step // period + 1) * period for period in periods), default=None)
 
     def is_due_after_epoch(self, epoch: int) -> bool:
         return self.every_epochs is not None and (epoch + 1) % self.every_epochs == 0
 
     def is_due_by_clock(self) -> bool:
-        return time.monotonic() >= self.due_at
+        return not self.seconds_left()
+
+    def seconds_left(self) -> float:
+        return max(self.due_at - time.monotonic(), 0)
 
     def enters_best(self, step: int, scores: Mapping[str, float]) -> bool:
         badness = self.policy.badness(scores)
