@@ -17,7 +17,7 @@ from traincore_visdom._media import is_drawable, media_pane, table_pane
 from traincore_visdom._names import ENV_NAME, PaneIds, env_for
 from traincore_visdom._plot import Plot
 
-_SHORTEST_PAUSE = 0.9  # seconds between rounds; just under the core's idle tick of one second
+_SHORTEST_PAUSE = 0.8  # seconds between rounds; just under the time between the core's flushes
 _PAUSE_PER_CPU_SECOND = 20  # rendering holds the GIL, so rounds get rarer as panes get many
 
 
