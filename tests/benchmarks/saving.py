@@ -7,6 +7,8 @@ import os
 import statistics
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -38,14 +40,42 @@ def synced(save):
     return save_and_sync
 
 
-def disk_alone(data, folder):
+def disk_alone(data, folder, *, writers=1, flags=0, sync=True):
     """No copy, checksum or format: aligned memory straight to a file, and synced."""
-    descriptor = os.open(folder / "file", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(descriptor, rest) :]
-    os.fsync(descriptor)
+    descriptor = os.open(folder / "file", os.O_WRONLY | os.O_CREAT | os.O_DIRECT | flags)
+    os.posix_fallocate(descriptor, 0, len(data))
+    view, chunk = memoryview(data), 64 << 20
+
+    def write(start):
+        return os.pwrite(descriptor, view[start : start + chunk], start)
+
+    with ThreadPoolExecutor(writers) as pool:
+        assert sum(pool.map(write, range(0, len(data), chunk))) == len(data)
+    if sync:
+        os.fsync(descriptor)
     os.close(descriptor)
+
+
+def random_bytes(size):
+    data = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    torch.frombuffer(data, dtype=torch.float32).uniform_()
+    return data
+
+
+def ways_to_the_disk():
+    """Whether any way of writing would let a commit be quicker."""
+    data = random_bytes(1 << 30)
+
+    def way(**options):
+        return lambda folder: 1e3 * seconds(partial(disk_alone, data, folder, **options))
+
+    rivals = {
+        "direct writes, then fsync": way(),
+        "four at a time, then fsync": way(writers=4),
+        "four at a time, each synced": way(writers=4, flags=os.O_DSYNC),
+        "direct writes, never synced": way(sync=False),
+    }
+    compare("1 GiB: the disk alone", "ms", rivals)
 
 
 def async_save(model, folder):
@@ -69,8 +99,7 @@ def saves(title, model):
         "`torch.save` + fsync": synced(torch.save),
         "safetensors + fsync": synced(safetensors.torch.save_file),
     }
-    data = mmap.mmap(-1, sum(tensor.nbytes for tensor in copies), flags=mmap.MAP_PRIVATE)
-    torch.frombuffer(data, dtype=torch.float32).uniform_()
+    data = random_bytes(sum(tensor.nbytes for tensor in copies))
     peers["the disk alone"] = lambda _, folder: disk_alone(data, folder)
     waits = {name: [] for name in ("one copy in memory", "traincore", "`dcp.async_save`")}
     totals = {name: [] for name in ("traincore", *peers, "`dcp.async_save`")}
@@ -174,5 +203,6 @@ def main():
     for title, model in (("1 GiB", large), ("10,000 tensors of 1 KiB", model_of(10_000, 256))):
         saves(title, model)
         restores(title, model)
+    ways_to_the_disk()
     steps_beside_a_save(large)
     peak_memory(large)

@@ -1,10 +1,14 @@
 """What a step costs, with opening, the background threads and the final flush all counted."""
 
+import gc
 import logging
 import statistics
+import threading
 import time
 import warnings
 from collections import defaultdict
+from functools import partial
+from unittest import mock
 
 import torch
 
@@ -25,6 +29,27 @@ def ours(folder, count):
     with traincore.Run(folder, plugins=["csv", "tensorboard"], strict=True) as run:
         for step in run.train(range(count)):
             run.log(five(step))
+
+
+def cpu_by_thread(count=50_000, rounds=5):
+    """Where the time of `ours` goes. The threads share the GIL, so their times add up."""
+    figures, run_thread = defaultdict(list, all=[]), threading.Thread.run
+
+    def timed(name, work):
+        start = time.thread_time()
+        work()
+        figures[name].append((time.thread_time() - start) / count * 1e6)
+
+    def run_timed(thread):
+        timed(thread.name, partial(run_thread, thread))
+
+    for _ in range(rounds):
+        gc.collect()
+        with scratch() as folder, mock.patch.object(threading.Thread, "run", run_timed):
+            start = time.process_time()
+            timed("training", partial(ours, folder, count))
+            figures["all"].append((time.process_time() - start) / count * 1e6)
+    report("five scalars a step: CPU by thread", "µs", figures)
 
 
 def peer_loggers(folder, module):
@@ -162,6 +187,7 @@ def main():
         "`SummaryWriter`, no CSV": per_step(summary_writer, 5_000),
     }
     compare("five scalars a step to CSV and TensorBoard", "µs", logging_rivals)
+    cpu_by_thread()
     empty = {"traincore": per_step(ours_empty, 300_000), "Ignite": per_step(ignite_empty, 300_000)}
     compare("an empty step", "µs", empty)
     overhead()
