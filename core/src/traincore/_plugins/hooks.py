@@ -50,19 +50,15 @@ class Hooks(ControlHooks, StoreHooks, SinkHooks):
             caller = getattr(manager.hook, hook)
             if caller.get_hookimpls():
                 self.watches_batches |= hook.startswith(("on_step_start", "on_batch_"))
+                self.watches_step_ends |= hook == "on_step_end"
                 setattr(self, hook, _by_position(caller) if hook.startswith(_HOT) else caller)
-        self.watches_step_ends = bool(manager.hook.on_step_end.get_hookimpls())
-
-
-def _is_simple(implementation: pluggy.HookImpl) -> bool:
-    return not (implementation.wrapper or implementation.hookwrapper or implementation.kwargnames)
 
 
 def _by_position(caller: pluggy.HookCaller) -> Callable[..., object]:
     """Pluggy's order, without its layers: just after a real step they cost 30 microseconds."""
     assert caller.spec is not None
     offered, implementations = caller.spec.argnames, caller.get_hookimpls()[::-1]
-    if not all(map(_is_simple, implementations)):
+    if any(each.wrapper or each.hookwrapper or each.kwargnames for each in implementations):
         return lambda *values: caller(**dict(zip(offered, values, strict=True)))
     if [each.argnames for each in implementations] == [offered]:
         return implementations[0].function
