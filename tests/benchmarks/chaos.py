@@ -91,7 +91,7 @@ def run_to_the_end(folder, job, chance, counts):
 def main():
     plugins = [f"traincore_{name.replace('-', '_')}" for name in PLUGINS]
     multiprocessing.set_forkserver_preload(
-        ["benchmarks.chaos", "traincore_checkpoint._plugin", "traincore._run", *plugins]
+        ["benchmarks.chaos", "traincore_checkpoint._plugin", "traincore._run.run", *plugins]
     )
     chance, counts = random.Random(0), Counter()
     wrong = Counter(dict.fromkeys(("wrong weights", "lost rows", "doubled rows"), 0))

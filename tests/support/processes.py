@@ -16,7 +16,7 @@ _context.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
-        "traincore._run",
+        "traincore._run.run",
         "traincore_checkpoint._plugin",
     ]
 )

@@ -11,13 +11,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from support.processes import wait_until
-from traincore._history import scribe
-from traincore._sinks import worker
+from traincore._sinks import dispatcher, worker
 
 
 def hurry_sinks(monkeypatch):
     """For tests that wait for a server to show something: deliver sooner than once a second."""
-    monkeypatch.setattr(scribe, "TICK", 0.05)
+    monkeypatch.setattr(dispatcher, "TICK", 0.05)
     monkeypatch.setattr(worker, "_FLUSH_INTERVAL", 0.05)
 
 

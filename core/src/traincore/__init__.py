@@ -7,9 +7,22 @@ the command line start quickly, and without torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from traincore._version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from traincore._checkpoints import Checkpoint, Snapshot
-    from traincore._errors import (
+    from traincore._checkpointing.load import Loaded, load
+    from traincore._folder.hparams import flatten_hparams
+    from traincore._folder.run_file import RunInfo, lock_run, read_run
+    from traincore._history.reader import history, iter_history
+    from traincore._history.sink_info import SinkInfo
+    from traincore._media import Audio, Histogram, Image, Table, Text
+    from traincore._plugins.hookspecs import hookimpl
+    from traincore._plugins.options import option
+    from traincore._recipes import Latency, evaluate, fit, measure_latency, predict, seed
+    from traincore._run.run import Run
+    from traincore._sinks.dashboard import Dashboard
+    from traincore._types.checkpoints import Checkpoint, Snapshot
+    from traincore._types.errors import (
         CheckpointError,
         ConfigError,
         DamagedCheckpointError,
@@ -20,7 +33,7 @@ if TYPE_CHECKING:
         StateError,
         TraincoreError,
     )
-    from traincore._events import (
+    from traincore._types.events import (
         Alert,
         CheckpointSaved,
         Event,
@@ -29,22 +42,9 @@ if TYPE_CHECKING:
         PassStarted,
         Progress,
     )
-    from traincore._files import sync_folder, write_atomically
-    from traincore._folder import RunInfo, lock_run, read_run
-    from traincore._history.reader import history, iter_history
-    from traincore._hparams import flatten_hparams
-    from traincore._load import Loaded, load
-    from traincore._media import Audio, Histogram, Image, Table, Text
-    from traincore._messages import redact, warn
-    from traincore._plugins.hookspecs import hookimpl
-    from traincore._plugins.options import option
-    from traincore._recipes import Latency, evaluate, fit, measure_latency, predict, seed
-    from traincore._records import Media, Record
-    from traincore._run import Run
-    from traincore._sinks.dashboard import Dashboard
-    from traincore._sinks.info import SinkInfo
-
-__version__ = "0.1.0"
+    from traincore._types.records import Media, Record
+    from traincore._utils.files import sync_folder, write_atomically
+    from traincore._utils.messages import redact, warn
 
 __all__ = [
     "Alert",
@@ -98,24 +98,24 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "_checkpoints": "Checkpoint Snapshot",
-    "_errors": "CheckpointError ConfigError DamagedCheckpointError HistoryError LogError RankError "
-    "SinkError StateError TraincoreError",
-    "_events": "Alert CheckpointSaved Event Outcome PassEnded PassStarted Progress",
-    "_files": "sync_folder write_atomically",
-    "_folder": "RunInfo lock_run read_run",
+    "_types.checkpoints": "Checkpoint Snapshot",
+    "_types.errors": "CheckpointError ConfigError DamagedCheckpointError HistoryError LogError "
+    "RankError SinkError StateError TraincoreError",
+    "_types.events": "Alert CheckpointSaved Event Outcome PassEnded PassStarted Progress",
+    "_utils.files": "sync_folder write_atomically",
+    "_folder.run_file": "RunInfo lock_run read_run",
     "_history.reader": "history iter_history",
-    "_hparams": "flatten_hparams",
-    "_load": "Loaded load",
+    "_folder.hparams": "flatten_hparams",
+    "_checkpointing.load": "Loaded load",
     "_media": "Audio Histogram Image Table Text",
-    "_messages": "redact warn",
+    "_utils.messages": "redact warn",
     "_plugins.hookspecs": "hookimpl",
     "_plugins.options": "option",
     "_recipes": "Latency evaluate fit measure_latency predict seed",
-    "_records": "Media Record",
-    "_run": "Run",
+    "_types.records": "Media Record",
+    "_run.run": "Run",
     "_sinks.dashboard": "Dashboard",
-    "_sinks.info": "SinkInfo",
+    "_history.sink_info": "SinkInfo",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name

@@ -13,10 +13,10 @@ _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _SIBLING_DELAY = 0.3  # seconds by which a scheduler may reach a worker before it reaches us
 _NUDGE_INTERVAL = 0.1
 
-_installed: list["Signals"] = []
+_installed: list["SignalHandler"] = []
 
 
-class Signals:
+class SignalHandler:
     def __init__(self, grace: float, on_signal: Callable[[], None]) -> None:
         self.received: int | None = None
         self.raised: BaseException | None = None

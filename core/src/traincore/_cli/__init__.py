@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from traincore import __version__
-from traincore._errors import TraincoreError
-from traincore._messages import redact
 from traincore._plugins.discovery import COMMANDS, Catalog
+from traincore._types.errors import TraincoreError
+from traincore._utils.messages import redact
+from traincore._version import __version__
 
 # By name: the module that holds it as `command`, and its line in the help.
 _BUILT_IN = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from traincore._errors import ConfigError
 from traincore._plugins.discovery import Catalog, Installed
+from traincore._types.errors import ConfigError
 
 
 @click.command("list-plugins")
@@ -39,8 +39,8 @@ def _problem(catalog: Catalog, name: str) -> str | None:
 
 def _details(installed: Installed) -> dict[str, Any]:
     # Here, so that the plain listing does not pay for them.
+    from traincore._plugins.manager import check_plugin
     from traincore._plugins.options import options_of, type_name
-    from traincore._plugins.plugin import check_plugin
 
     factory = installed.load()
     options = [

@@ -11,10 +11,10 @@ from string import Template
 
 import click
 
-from traincore import __version__
-from traincore._errors import ConfigError
 from traincore._plugins.config import variable_stem
 from traincore._plugins.discovery import FIRST_PARTY, Catalog
+from traincore._types.errors import ConfigError
+from traincore._version import __version__
 
 _PREFIX = "core-plugin-"
 _NAME = re.compile(r"[a-z][a-z0-9]*(-[a-z0-9]+)*")

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from traincore._errors import ConfigError
-from traincore._folder import read_run
-from traincore._messages import keep_environment_secrets
+from traincore._folder.run_file import read_run
 from traincore._plugins import config
 from traincore._plugins.discovery import FIRST_PARTY, Catalog
 from traincore._plugins.loader import build_plugin, validate
-from traincore._plugins.plugin import Plugin
+from traincore._plugins.manager import Plugin
 from traincore._sinks.replay import replay
+from traincore._types.errors import ConfigError
+from traincore._utils.messages import keep_environment_secrets
 
 
 @click.command("replay")

@@ -49,8 +49,10 @@ class Slot:
 
 
 class LoaderMemory:
-    def __init__(self, saved: Mapping[str, Any] | None, doubt: Callable[[str], None]) -> None:
-        self._doubt = doubt
+    def __init__(
+        self, saved: Mapping[str, Any] | None, warn_inexact: Callable[[str], None]
+    ) -> None:
+        self._warn_inexact = warn_inexact
         self._existing: set[int] = set()
         self._guesses: dict[tuple[str, str], bool] = {}  # by phase and look: does it run on?
         pool = [_Generator(**fields) for fields in saved["generators"]] if saved else []
@@ -118,7 +120,7 @@ class LoaderMemory:
         """A second pass shows whether a generator that was used just once was judged rightly."""
         runs_on = any(self.knows(g) and not _is_freshly_seeded(g) for g in own)
         if guess not in (None, runs_on):
-            self._doubt(
+            self._warn_inexact(
                 "after one pass it was not clear whether a loader's generator is seeded again for "
                 "each pass, and it was judged wrongly. Put that generator in state"
             )
@@ -134,7 +136,7 @@ class LoaderMemory:
         if not candidates:
             return None
         if len(candidates) > 1:
-            self._doubt(
+            self._warn_inexact(
                 f"several loaders of {phase!r} look alike, so their saved states may be swapped. "
                 "Give evaluations different names, and put loaders' generators in state"
             )

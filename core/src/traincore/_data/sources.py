@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from traincore._data import inspection
 from traincore._data.memory import Slot
 from traincore._data.tracked import Tracked, tracked_workers
-from traincore._signals import Signals
+from traincore._signals import SignalHandler
 from traincore._state import generators
 from traincore._state.trees import copy_tree
 
@@ -31,14 +31,14 @@ class Source:
         loader: Any,
         slot: Slot | None,
         kept_generators: Callable[[], dict[str, Any]],
-        signals: Signals,
-        doubt: Callable[[str], None],
+        signals: SignalHandler,
+        warn_inexact: Callable[[str], None],
     ) -> None:
         self.slot = slot
         self._loader = loader
         self._kept_generators = kept_generators
         self._signals = signals
-        self._doubt = doubt
+        self._warn_inexact = warn_inexact
         self._fetched = 0
         self._was_revived = False
         self._at_start: Mapping[str, Any] = {}
@@ -81,7 +81,7 @@ class Source:
         if saved["method"] == type(self).__name__:
             self._iterator = self._reopen(saved, now)
         else:
-            self._doubt("the loader is of another kind than before")
+            self._warn_inexact("the loader is of another kind than before")
             self._iterator = Source._reopen(self, saved, now)
         generators.restore(self._generators(), now)
         self._signals.guard_against_dying_workers()
@@ -129,7 +129,7 @@ class Source:
 
     def _discard(self, iterator: Iterator[Any], count: int) -> None:
         if sum(1 for _ in islice(iterator, count)) < count:
-            self._doubt("the loader has fewer batches than were already done")
+            self._warn_inexact("the loader has fewer batches than were already done")
 
 
 class Trusted(Source):
@@ -138,7 +138,7 @@ class Trusted(Source):
     def _reopen(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Any]:
         assert self.slot is not None
         if getattr(self._loader, "num_workers", 0):
-            self._doubt(
+            self._warn_inexact(
                 "the loader keeps its own position, but perhaps not its workers' generators"
             )
         self._loader.load_state_dict(copy_tree(self.slot.own_state))
@@ -171,12 +171,12 @@ class Replayed(Source):
         for batch in islice(iterator, min(self._fetched, 1)):
             self._see_first(batch)
             if self._first != saved["first"]:
-                self._doubt(_OTHER_ORDER)
+                self._warn_inexact(_OTHER_ORDER)
         after_first = generators.capture(self._generators())
         self._discard(iterator, max(self._fetched - 1, 0))
         for name, state in generators.capture(self._generators()).items():
             if state not in (after_first[name], now[name]):
-                self._doubt(
+                self._warn_inexact(
                     f"the loader and the loop draw in turn from one generator ({name}), so a "
                     "loader that shuffles as it goes is not replayed alike. "
                     "Give it a generator of its own, seeded in each pass"
@@ -238,7 +238,7 @@ class Skipped(Replayed):
                 old.abandon()
         same_workers = saved["worker_count"] == self._loader.num_workers
         if not same_workers:
-            self._doubt("the loader has another number of workers than before")
+            self._warn_inexact("the loader has another number of workers than before")
         earlier = saved["earlier_workers"] if self._loader.persistent_workers else None
         self._earlier_workers = earlier
         if self.replays:
@@ -248,5 +248,5 @@ class Skipped(Replayed):
         birth = earlier["birth"] if earlier else None
         tracked = Tracked(self._loader, skip=self._fetched, workers=saved["workers"], birth=birth)
         if same_workers and tracked.order() != saved["order"]:
-            self._doubt(_OTHER_ORDER)
+            self._warn_inexact(_OTHER_ORDER)
         return tracked

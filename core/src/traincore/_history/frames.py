@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import BinaryIO, NamedTuple
 
-from traincore._records import Record
+from traincore._types.records import Record
 
 MAX_PAYLOAD = 1 << 28
 _MARK = b"\xf7TCJ"

@@ -12,7 +12,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from traincore._errors import HistoryError
+from traincore._types.errors import HistoryError
 
 FOLDER = "history"
 FORMAT_VERSION = 1

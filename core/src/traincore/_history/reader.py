@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from traincore._errors import ConfigError, HistoryError
-from traincore._folder import RUN_FILE
+from traincore._folder.run_file import RUN_FILE
 from traincore._history import frames
 from traincore._history.lineage import ENDLESS, Span, journal_file, latest_attempt, lineage
-from traincore._messages import warn
-from traincore._records import Record
+from traincore._types.errors import ConfigError, HistoryError
+from traincore._types.records import Record
+from traincore._utils.messages import warn
 
 
 def history(path: str | os.PathLike[str], *, attempt: int | None = None) -> list[Record]:
@@ -39,11 +39,11 @@ def iter_history(
         raise ConfigError(f"{folder} is not a run's folder: it has no {RUN_FILE} and no history.")
     if attempt is not None and not 1 <= attempt <= latest:
         raise ConfigError(f"{folder} has no attempt {attempt}. Its last is {latest}.")
-    reader = Reader(folder, lineage(folder, attempt or latest), skip_train)
+    reader = JournalReader(folder, lineage(folder, attempt or latest), skip_train)
     return reader.read(after, ENDLESS if until is None else until)
 
 
-class Reader:
+class JournalReader:
     """Reads ranges of one history. A range costs the same wherever it begins."""
 
     def __init__(self, run_folder: Path, spans: list[Span], skip_train: bool = False) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from traincore._errors import HistoryError
-from traincore._files import sync_folder, write_atomically
 from traincore._history import frames
 from traincore._history.lineage import Span, header, journal_file
-from traincore._records import Record
+from traincore._types.errors import HistoryError
+from traincore._types.records import Record
+from traincore._utils.files import sync_folder, write_atomically
 
 
-class Journal:
+class JournalWriter:
     def __init__(self, run_folder: Path, attempt: int, inherits: list[Span]) -> None:
         self._path = journal_file(run_folder, attempt)
         with self._naming_failures():

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from traincore._loop.position import Position
 from traincore._loop.requests import Requests
-from traincore._messages import warn
 from traincore._plugins.hooks import Hooks
-from traincore._ranks.ranks import Ranks
-from traincore._ranks.team import Team
-from traincore._signals import Signals
+from traincore._ranks.base import SingleProcess
+from traincore._ranks.group import ProcessGroup
+from traincore._signals import SignalHandler
+from traincore._types.position import Position
+from traincore._utils.messages import warn
 
 if TYPE_CHECKING:
-    from traincore._run import Run
-    from traincore._saver import Saver
+    from traincore._checkpointing.saver import Saver
+    from traincore._run.run import Run
 
 
 @dataclass
@@ -26,16 +26,16 @@ class Boundaries:
     hooks: Hooks
     position: Position
     requests: Requests
-    signals: Signals
+    signals: SignalHandler
     saver: Saver
-    team: Team
+    ranks: SingleProcess
     raise_background_errors: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.halted = False
         """No more steps are to run."""
         self._last_step = math.inf if self.run.max_steps is None else self.run.max_steps
-        self.always_from = self._last_step if self.team.size == 1 else 0
+        self.always_from = self._last_step if self.ranks.size == 1 else 0
         """From this step on, a boundary has work even if nothing was requested."""
         self.is_leaving_together = False
         """A signal is ending every rank at the same boundary."""
@@ -44,7 +44,7 @@ class Boundaries:
 
     @property
     def stopping(self) -> bool:
-        asked = self._is_stop_agreed or (self.team.size == 1 and self._wants_to_stop())
+        asked = self._is_stop_agreed or (self.ranks.size == 1 and self._wants_to_stop())
         return asked or self.position.step >= self._last_step
 
     def cross(self, *, ends_epoch: bool, is_last: bool = False) -> None:
@@ -77,11 +77,11 @@ class Boundaries:
 
     def _is_time_to_decide(self) -> bool:
         """The same on every rank. Ranks that have just met anyway decide at once."""
-        team, requests = self.team, self.requests
-        if not isinstance(team, Ranks):
+        ranks, requests = self.ranks, self.requests
+        if not isinstance(ranks, ProcessGroup):
             return True
-        was_asked = team.vote(requests.checkpoint or self._wants_to_stop())
-        return was_asked or team.has_met or requests.on_all_ranks or self.stopping
+        was_asked = ranks.vote(requests.checkpoint or self._wants_to_stop())
+        return was_asked or ranks.has_met or requests.on_all_ranks or self.stopping
 
     def _save(self, ends_epoch: bool) -> None:
         self._steps_dealt_with = self.position.steps_begun
@@ -97,15 +97,15 @@ class Boundaries:
         requests = self.requests
         own = requests.checkpoint, requests.no_save, requests.stop, self.signals.received
         checkpoints, refusals, stops, signals = zip(
-            *self.team.exchange("a boundary", own), strict=True
+            *self.ranks.exchange("a boundary", own), strict=True
         )
         requests.checkpoint, requests.no_save = any(checkpoints), any(refusals)
         stop = next((reason for reason in stops if reason is not None), None)
         requests.stop = requests.stop if stop is None else stop
         self._is_signal_agreed = any(signals)
         self._is_stop_agreed = stop is not None or any(signals)
-        if isinstance(self.team, Ranks):
-            self.team.has_met = False
+        if isinstance(self.ranks, ProcessGroup):
+            self.ranks.has_met = False
 
     def _wants_to_stop(self) -> bool:
         return self.requests.stop is not None or self.signals.received is not None

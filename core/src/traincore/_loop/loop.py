@@ -9,26 +9,26 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from traincore._data.feeder import Feeder
 from traincore._data.groups import with_group_sizes
+from traincore._data.resumer import LoaderResumer
 from traincore._data.sources import Source
 from traincore._data.tracked import without_persistence
-from traincore._events import PassEnded, PassStarted
 from traincore._loop.boundaries import Boundaries
-from traincore._loop.means import PhaseMetrics
+from traincore._loop.counter import PassCounter
 from traincore._loop.nesting import Frame, Level, Nesting
-from traincore._loop.position import Pass, Position
-from traincore._loop.recorder import Recorder
 from traincore._loop.requests import Requests
-from traincore._loop.route import Route
 from traincore._loop.timers import Timers
-from traincore._messages import OnceEach
+from traincore._metrics.recorder import Recorder
 from traincore._plugins.hooks import Hooks
-from traincore._ranks.team import Team
-from traincore._state.keeper import Keeper
+from traincore._ranks.base import SingleProcess
+from traincore._state.registry import StateRegistry
+from traincore._types.events import PassEnded, PassStarted
+from traincore._types.position import Pass, Position
+from traincore._utils.messages import WarnOnce
+from traincore._values.means import PhaseMetrics
 
 if TYPE_CHECKING:
-    from traincore._run import Run
+    from traincore._run.run import Run
 
 T = TypeVar("T")
 
@@ -40,40 +40,40 @@ class Loop:
     position: Position
     requests: Requests
     recorder: Recorder
-    keeper: Keeper
-    feeder: Feeder
+    registry: StateRegistry
+    loaders: LoaderResumer
     boundaries: Boundaries
-    route: Route
-    team: Team
+    counter: PassCounter
+    ranks: SingleProcess
 
     def __post_init__(self) -> None:
         self.nesting = Nesting()
         self.timers = Timers()
         self._training: tuple[Pass, Source] | None = None
         self._pass_was_cut = False
-        self._warnings = OnceEach()
+        self._warnings = WarnOnce()
 
     def state_dict(self, *, ends_epoch: bool) -> dict[str, Any]:
-        state = {"trail": dict(vars(self.route.trail)), "loaders": self.feeder.state_dict()}
+        state = {"trail": dict(vars(self.counter.progress)), "loaders": self.loaders.state_dict()}
         if ends_epoch or self._training is None:
             return state
         current, source = self._training
         return state | {
             "done": current.done,
-            "source": self.feeder.state_of(source),
+            "source": self.loaders.state_of(source),
             "recorder": self.recorder.state_dict(),
         }
 
     def epochs(self, count: int) -> Iterator[int]:
         self.nesting.make_room_for(Level.EPOCH)
-        self.feeder.look_around()
-        trail = self.route.trail
-        trail.loops += 1
-        if not self.route.skip_epochs(count, trail.loops):
+        self.loaders.look_around()
+        progress = self.counter.progress
+        progress.loops += 1
+        if not self.counter.skip_epochs(count, progress.loops):
             return
         self.position.epochs_asked = count
-        while trail.next_epoch < count and not self.boundaries.halted:
-            with self._epoch(is_last=trail.next_epoch + 1 == count, loop=trail.loops):
+        while progress.next_epoch < count and not self.boundaries.halted:
+            with self._epoch(is_last=progress.next_epoch + 1 == count, loop=progress.loops):
                 yield self.position.epoch
         self.position.epochs_asked = None
 
@@ -127,9 +127,9 @@ class Loop:
     ) -> Iterator[T]:
         self.nesting.make_room_for(Level.EVALUATION)
         run, hooks, outputs = self.run, self.hooks, self.run.outputs
-        team = Team() if local else self.team
-        team.exchange(f"the start of the evaluation {name!r}", None)
-        undo = self.route.approach.repeat_evaluation() if self.route.approach else None
+        ranks = SingleProcess() if local else self.ranks
+        ranks.exchange(f"the start of the evaluation {name!r}", None)
+        undo = self.counter.fast_forward.repeat_evaluation() if self.counter.fast_forward else None
         outer_outputs = dict(outputs)
         outputs.clear()
         current, source = Pass(name, length), None
@@ -139,7 +139,7 @@ class Loop:
                 source.leave()
             hooks.on_evaluation_finishing(run=run)
             self._announce(PassEnded, current)
-            hooks.on_evaluation_end(run=run, metrics=self.recorder.end_evaluation(team))
+            hooks.on_evaluation_end(run=run, metrics=self.recorder.end_evaluation(ranks))
             self._close_pass()
             outputs.update(outer_outputs)
             if undo is not None:
@@ -149,8 +149,8 @@ class Loop:
         self._open_pass(current)
         with self.nesting.open(Level.EVALUATION, partial(end, early=True)) as frame:
             hooks.on_evaluation_start(run=run)
-            if self.route.approach is None:
-                source = self.feeder.start(loader, name)
+            if self.counter.fast_forward is None:
+                source = self.loaders.start(loader, name)
             for batch in source.batches() if source else without_persistence(loader):
                 current.batch = current.done
                 hooks.on_batch_start(run, batch)
@@ -164,15 +164,15 @@ class Loop:
     def finish(self) -> None:
         """The user's code has ended, and not by an exception."""
         self.nesting.make_room_for(Level.EPOCH)
-        if self.route.approach is not None:
-            self.route.approach.give_up()
+        if self.counter.fast_forward is not None:
+            self.counter.fast_forward.give_up()
         self.boundaries.warn_of_unsaved_steps()
 
     def release(self) -> None:
         """Let go of any open pass, so that its loader's workers end."""
         self.nesting.frames.clear()
         self._training = None
-        self.feeder.release()
+        self.loaders.release()
 
     @contextmanager
     def _training_pass(
@@ -180,10 +180,10 @@ class Loop:
     ) -> Iterator[tuple[Pass, Iterator[tuple[T, int]], Frame] | None]:
         """All that surrounds a pass's steps. Gives None if there is nothing to yield."""
         self.nesting.make_room_for(Level.TRAINING)
-        self.feeder.look_around()
+        self.loaders.look_around()
         epoch: AbstractContextManager[None] = nullcontext()
         if not self.position.in_epoch:
-            if not self.route.is_new_epoch() or self.boundaries.halted:
+            if not self.counter.is_new_epoch() or self.boundaries.halted:
                 yield None
                 return
             epoch = self._epoch(is_last=True, loop=None)  # nothing tells whether another follows
@@ -212,28 +212,28 @@ class Loop:
         self.recorder.end_training()
         self._close_pass()
         self._training = None
-        self.route.end_pass()
+        self.counter.end_pass()
 
     def _open_training(self, loader: object, length: int | None) -> tuple[Pass, Source] | None:
         """Returns None if the pass has nothing to yield."""
-        approach = self.route.approach
-        if not self.route.begin_pass() or (approach is None and self.boundaries.halted):
+        fast_forward = self.counter.fast_forward
+        if not self.counter.begin_pass() or (fast_forward is None and self.boundaries.halted):
             return None
         self.recorder.start_training()
         current = Pass("train", length)
-        if approach is None:
-            source = self.feeder.start(loader, "train")
+        if fast_forward is None:
+            source = self.loaders.start(loader, "train")
         else:
-            self.route.arrive()
-            self.recorder.load_state_dict(approach.saved["recorder"])
+            self.counter.arrive()
+            self.recorder.load_state_dict(fast_forward.saved["recorder"])
             if self.boundaries.halted:
                 self._pass_was_cut = True
                 self.recorder.end_training()
                 return None
-            current.done = approach.saved["done"]
-            source = self.feeder.resume(loader, approach.saved["source"])
+            current.done = fast_forward.saved["done"]
+            source = self.loaders.resume(loader, fast_forward.saved["source"])
             if source.replays:
-                approach.undo()
+                fast_forward.undo()
         self._open_pass(current)
         return current, source
 
@@ -241,7 +241,7 @@ class Loop:
     def _epoch(self, *, is_last: bool, loop: int | None) -> Iterator[None]:
         def end_early() -> None:
             if loop is not None:
-                self.route.trail.left_loops[loop] = self.route.trail.next_epoch
+                self.counter.progress.left_loops[loop] = self.counter.progress.next_epoch
             self.position.epochs_asked = None
             self._close_epoch()
 
@@ -250,11 +250,11 @@ class Loop:
             self.hooks.on_epoch_start(run=self.run)
             yield
             self.nesting.return_to(frame)
-            if self.route.approach is not None:
-                self.feeder.doubt(
+            if self.counter.fast_forward is not None:
+                self.loaders.warn_inexact(
                     "the epoch ended before the pass in which the checkpoint was saved"
                 )
-                self.route.arrive()
+                self.counter.arrive()
             if not self.boundaries.halted:
                 self.hooks.on_epoch_end(run=self.run, metrics=self.recorder.epoch_metrics())
                 self.nesting.return_to(frame)
@@ -264,14 +264,14 @@ class Loop:
 
     def _open_epoch(self) -> None:
         self.recorder.reset_metric_objects()
-        self.route.begin_epoch()
+        self.counter.begin_epoch()
         self.recorder.start_epoch()
         self.position.in_epoch, self._pass_was_cut = True, False
 
     def _close_epoch(self) -> None:
         self.recorder.end_epoch(was_cut=self._pass_was_cut)
         self.position.in_epoch = False
-        self.feeder.check_bystanders()
+        self.loaders.check_bystanders()
 
     def _open_pass(self, current: Pass) -> None:
         self._announce(PassStarted, current)
@@ -282,8 +282,8 @@ class Loop:
         self.position.ended, self.position.passes = self.position.current, self.position.passes[:-1]
 
     def _announce(self, kind: type[PassStarted | PassEnded], about: Pass) -> None:
-        if self.route.approach is None:
-            self.team.announce(self.position.news(kind, about))  # type: ignore[type-var]
+        if self.counter.fast_forward is None:
+            self.ranks.announce(self.position.news(kind, about))  # type: ignore[type-var]
 
     def _warn_of_read_ahead(self) -> None:
         self._warnings.warn(

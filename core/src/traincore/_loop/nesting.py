@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 
-from traincore._errors import ConfigError
+from traincore._types.errors import ConfigError
 
 
 class Level(IntEnum):

@@ -7,11 +7,11 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from traincore._errors import LogError
 from traincore._media.capture import Array, capture
 from traincore._media.lazy import Lazy
 from traincore._media.scale import Scale, ValueRange
 from traincore._media.text import Captioned
+from traincore._types.errors import LogError
 
 Layout = Literal["T", "CT", "TC"]
 

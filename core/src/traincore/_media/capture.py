@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from traincore._errors import LogError
+from traincore._types.errors import LogError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 

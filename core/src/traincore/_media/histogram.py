@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from traincore._errors import LogError
 from traincore._media.capture import Array, capture
 from traincore._media.lazy import Lazy
-from traincore._records import Media
+from traincore._types.errors import LogError
+from traincore._types.records import Media
 
 _MAX_BINS = 512  # the most that W&B takes
 

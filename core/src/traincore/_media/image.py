@@ -6,12 +6,12 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from traincore._errors import LogError
 from traincore._media.capture import Array, capture, check_size, is_instance
 from traincore._media.lazy import Lazy
 from traincore._media.png import encode_png
 from traincore._media.scale import Scale, ValueRange
 from traincore._media.text import Captioned
+from traincore._types.errors import LogError
 
 Layout = Literal["HW", "CHW", "HWC", "NHW", "NCHW", "NHWC"]
 

@@ -6,15 +6,15 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from traincore._errors import LogError
 from traincore._media.capture import Array, Capture
-from traincore._messages import OnceEach
+from traincore._types.errors import LogError
+from traincore._utils.messages import WarnOnce
 
 Range: TypeAlias = tuple[float, float]
 ValueRange: TypeAlias = Range | Literal["auto"] | None
 
 _SLACK = 0.01  # resizing and half precision overshoot a little
-_warnings = OnceEach()
+_warnings = WarnOnce()
 
 
 @dataclass(frozen=True)

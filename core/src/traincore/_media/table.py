@@ -4,11 +4,11 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from traincore._errors import LogError
 from traincore._media.capture import check_size, is_instance
 from traincore._media.lazy import Lazy
 from traincore._media.text import shown
-from traincore._records import Media
+from traincore._types.errors import LogError
+from traincore._types.records import Media
 
 Cell: TypeAlias = str | int | float | bool | None
 Row: TypeAlias = tuple[Cell, ...]

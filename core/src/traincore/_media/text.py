@@ -2,10 +2,10 @@
 
 import sys
 
-from traincore._errors import LogError
 from traincore._media.capture import check_size
-from traincore._messages import redact
-from traincore._records import Media
+from traincore._types.errors import LogError
+from traincore._types.records import Media
+from traincore._utils.messages import redact
 
 
 def shown(text: str) -> str:

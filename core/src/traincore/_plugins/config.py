@@ -7,8 +7,8 @@ import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 
-from traincore._errors import ConfigError, suggest
 from traincore._plugins.options import Setting
+from traincore._types.errors import ConfigError, suggest
 
 MAX_FILE_SIZE = 1 << 20
 _PREFIX = "TRAINCORE_"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from traincore._errors import ConfigError, TraincoreError, suggest
-from traincore._messages import describe
+from traincore._types.errors import ConfigError, TraincoreError, suggest
+from traincore._utils.messages import describe
 
 PLUGINS = "traincore.plugins"
 COMMANDS = "traincore.commands"
@@ -69,7 +69,7 @@ class Installed:
     def _check_core_version(self) -> None:
         from packaging.requirements import Requirement  # slow to import, and listing needs none
 
-        from traincore import __version__
+        from traincore._version import __version__
 
         for text in (self.entry_point.dist.requires if self.entry_point.dist else None) or ():
             needed = Requirement(text) if text.lower().startswith("traincore") else None

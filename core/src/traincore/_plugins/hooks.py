@@ -7,7 +7,6 @@ from typing import Any
 
 import pluggy
 
-from traincore._errors import ConfigError, suggest
 from traincore._plugins.hookspecs import (
     FAMILY_OF_HOOK,
     ControlHooks,
@@ -16,7 +15,8 @@ from traincore._plugins.hookspecs import (
     hookimpl,
     hooks_of,
 )
-from traincore._plugins.plugin import Manager, Plugin
+from traincore._plugins.manager import Manager, Plugin
+from traincore._types.errors import ConfigError, suggest
 
 _HOT = ("on_step_", "on_batch_")
 _COUNTED_IN_STEPS = (*_HOT, "on_evaluation_")

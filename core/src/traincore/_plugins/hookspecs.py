@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
     from pathlib import Path
 
-    from traincore._checkpoints import Checkpoint, Snapshot
-    from traincore._events import Event, Outcome
-    from traincore._records import Record
-    from traincore._run import Run
-    from traincore._sinks.info import SinkInfo
+    from traincore._history.sink_info import SinkInfo
+    from traincore._run.run import Run
+    from traincore._types.checkpoints import Checkpoint, Snapshot
+    from traincore._types.events import Event, Outcome
+    from traincore._types.records import Record
 
 PROJECT = "traincore"
 hookspec = pluggy.HookspecMarker(PROJECT)

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from traincore._errors import ConfigError, TraincoreError
-from traincore._messages import describe, warn
 from traincore._plugins import config
 from traincore._plugins.discovery import DEFAULT_PLUGINS, FIRST_PARTY, Catalog, Installed
+from traincore._plugins.manager import Plugin, check_plugin
 from traincore._plugins.options import Setting, accept_settings, options_of
-from traincore._plugins.plugin import Plugin, check_plugin
+from traincore._types.errors import ConfigError, TraincoreError
+from traincore._utils.messages import describe, warn
 
 PluginChoice = Sequence[object] | Mapping[str, object] | None
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
-from traincore._errors import ConfigError, suggest
-from traincore._messages import is_secret_name, keep_secret, redact
+from traincore._types.errors import ConfigError, suggest
+from traincore._utils.messages import is_secret_name, keep_secret, redact
 
 T = TypeVar("T")
 

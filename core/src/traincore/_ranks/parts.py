@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from traincore._ranks.team import Team
+from traincore._ranks.base import SingleProcess
 from traincore._state.checksums import checksum
 from traincore._state.modules import bare_parameters
 from traincore._state.trees import copy_tree, has_shards
@@ -20,7 +20,7 @@ Part = tuple[str, str | None]
 
 
 def own_parts(
-    team: Team, live: Mapping[str, Any], contents: Mapping[str, Any], synced: Set[int]
+    ranks: SingleProcess, live: Mapping[str, Any], contents: Mapping[str, Any], synced: Set[int]
 ) -> dict[Part, Any]:
     """Copies of the parts that differ from rank 0's. The `synced` parameters are known not to."""
     parts: dict[Part, Any] = {}
@@ -31,7 +31,7 @@ def own_parts(
         elif not _optimizes_only(thing, synced):
             parts[name, None] = contents[name]
     sums = {part: checksum(value) for part, value in parts.items() if not has_shards(value)}
-    firsts = team.lead("a checkpoint", lambda: sums)
+    firsts = ranks.lead("a checkpoint", lambda: sums)
     differing = {part: parts[part] for part in sums if sums[part] != firsts.get(part)}
     copies: dict[Part, Any] = copy_tree(differing)
     return copies

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from traincore._errors import ConfigError
-from traincore._run import Run
+from traincore._run.run import Run
+from traincore._types.errors import ConfigError
 
 
 def check_kind(name: str, value: object, kind: Any, described: str) -> None:

@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import nn
 
-from traincore._errors import ConfigError
 from traincore._recipes.models import distributed_in, is_sharded, layers_of
+from traincore._types.errors import ConfigError
 
 
 class MovingAverage:

@@ -6,14 +6,14 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from traincore._loop.means import Means, means_of
-from traincore._loop.metric_objects import numbers_of
-from traincore._loop.values import is_metric_object, resolve_all, take_number, take_weight
+from traincore._metrics.metric_objects import numbers_of
 from traincore._recipes.arguments import check_loader, check_run, no_batches
 from traincore._recipes.models import Device, Placement, Precision, evaluating
 from traincore._recipes.scoring import LossFunction, Scorer
-from traincore._records import Media
-from traincore._run import Run
+from traincore._run.run import Run
+from traincore._types.records import Media
+from traincore._values.means import Means, means_of
+from traincore._values.numbers import is_metric_object, resolve_all, take_number, take_weight
 
 # `run.metrics` would also give what only an earlier pass of the same name logged.
 _latest_pass: WeakKeyDictionary[Run, dict[str, float]] = WeakKeyDictionary()

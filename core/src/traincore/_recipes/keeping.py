@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from traincore._errors import ConfigError
-from traincore._load import load
+from traincore._checkpointing.load import load
 from traincore._recipes.models import is_sharded
-from traincore._run import Run
+from traincore._run.run import Run
+from traincore._types.errors import ConfigError
 
 
 def _entry_of(run: Run, thing: object) -> str | None:

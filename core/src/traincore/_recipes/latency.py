@@ -13,7 +13,7 @@ from torch import nn
 from traincore._recipes.arguments import check_count, check_positive, check_run, no_batches
 from traincore._recipes.models import Device, Placement, Precision, evaluating
 from traincore._recipes.prediction import Forward, checked_forward, is_loader
-from traincore._run import Run
+from traincore._run.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from traincore._errors import ConfigError
 from traincore._recipes.arguments import check_kind
 from traincore._recipes.batches import moved
+from traincore._types.errors import ConfigError
 
 Device = str | int | torch.device | None
 Precision = Literal["bf16", "fp16"] | torch.dtype | None

@@ -7,9 +7,9 @@ from inspect import isgenerator
 from itertools import islice
 from typing import Any
 
-from traincore._errors import ConfigError
 from traincore._recipes.arguments import check_count, check_loader, no_batches
-from traincore._run import Run
+from traincore._run.run import Run
+from traincore._types.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)

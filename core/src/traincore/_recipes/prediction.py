@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from traincore._errors import ConfigError
 from traincore._media import Table
 from traincore._recipes.arguments import check_kind, check_run, no_batches
 from traincore._recipes.batches import like, moved
 from traincore._recipes.models import Device, Placement, Precision, evaluating
-from traincore._run import Run
+from traincore._run.run import Run
+from traincore._types.errors import ConfigError
 
 Forward = Callable[[Any, Any], Any]
 

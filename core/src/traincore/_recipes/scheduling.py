@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from traincore._errors import ConfigError, suggest
 from traincore._recipes.keeping import keep
-from traincore._run import Run
+from traincore._run.run import Run
+from traincore._types.errors import ConfigError, suggest
 
 
 class Schedule:

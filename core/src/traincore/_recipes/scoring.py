@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from traincore._errors import ConfigError
-from traincore._loop.values import is_metric_object
-from traincore._messages import warn
 from traincore._recipes.arguments import check_kind
 from traincore._recipes.batches import sizes_in
 from traincore._recipes.models import Placement
+from traincore._types.errors import ConfigError
+from traincore._utils.messages import warn
+from traincore._values.numbers import is_metric_object
 
 LossFunction = Callable[[Any, Any], torch.Tensor | Mapping[str, Any]]
 

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import torch
 
-from traincore._errors import ConfigError
 from traincore._recipes.arguments import check_count
+from traincore._types.errors import ConfigError
 
 
 def seed(n: int) -> None:

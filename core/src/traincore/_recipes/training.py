@@ -15,7 +15,7 @@ from traincore._recipes.plan import Plan
 from traincore._recipes.scheduling import Schedule
 from traincore._recipes.scoring import LossFunction, Scorer
 from traincore._recipes.updating import Updater
-from traincore._run import Run
+from traincore._run.run import Run
 
 
 def fit(

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from traincore._errors import ConfigError
 from traincore._recipes.keeping import keep
 from traincore._recipes.models import Placement, distributed_in
-from traincore._run import Run
+from traincore._run.run import Run
+from traincore._types.errors import ConfigError
 
 
 class Updater:

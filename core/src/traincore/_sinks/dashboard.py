@@ -7,7 +7,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from traincore._plugins.options import option
-from traincore._records import Record
+from traincore._types.records import Record
 
 
 @dataclass(kw_only=True)

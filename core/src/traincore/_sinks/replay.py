@@ -13,17 +13,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from traincore._errors import ConfigError, HistoryError, SinkError
-from traincore._events import Outcome
-from traincore._folder import RunInfo, lock_run, read_run
+from traincore._folder.run_file import RunInfo, lock_run, read_run
 from traincore._history.lineage import ENDLESS, FOLDER, Span, latest_attempt, lineage
-from traincore._history.reader import Reader
-from traincore._messages import describe, warn
-from traincore._plugins.plugin import Plugin
-from traincore._records import Record
-from traincore._sinks import fanout
-from traincore._sinks.info import SinkInfo
-from traincore._sinks.worker import Worker
+from traincore._history.reader import JournalReader
+from traincore._history.sink_info import SinkInfo
+from traincore._plugins.manager import Plugin
+from traincore._sinks.group import SINKS_FOLDER
+from traincore._sinks.worker import SinkWorker
+from traincore._types.errors import ConfigError, HistoryError, SinkError
+from traincore._types.events import Outcome
+from traincore._types.records import Record
+from traincore._utils.messages import describe, warn
 
 _WATCH_INTERVAL = 0.05
 
@@ -47,7 +47,7 @@ def replay(folder: Path, plugin: Plugin, *, from_start: bool, timeout: float) ->
         info = SinkInfo(
             run_id=run.id,
             run_folder=folder,
-            folder=folder / fanout.FOLDER / plugin.folder_name,
+            folder=folder / SINKS_FOLDER / plugin.folder_name,
             hparams=run.hparams,
             attempt=attempt,
             cut=last.number,
@@ -64,7 +64,7 @@ def replay(folder: Path, plugin: Plugin, *, from_start: bool, timeout: float) ->
     return Replayed(last.number, last.number - worker.began_at, last.step, run.status)
 
 
-class _Replayer(Worker):
+class _Replayer(SinkWorker):
     """A worker that knows whether it finished."""
 
     def __init__(
@@ -90,7 +90,7 @@ class _Replayer(Worker):
 
     def _open(self) -> None:
         super()._open()
-        self.began_at = self.inbox.taken
+        self.began_at = self.queue.taken
 
     def _persist(self, call: Callable[[], T], tries: float = math.inf) -> T | None:
         self._is_in_call = True
@@ -136,7 +136,7 @@ def _sole_writer(folder: Path, plugin: Plugin) -> Iterator[RunInfo]:
     A run that does not use it is left unlocked, so that a scheduler can start it again.
     """
     run = read_run(folder)
-    turn = folder / fanout.FOLDER / f".{plugin.folder_name}.replay"
+    turn = folder / SINKS_FOLDER / f".{plugin.folder_name}.replay"
     with ExitStack() as held:
         try:
             turn.mkdir(parents=True, exist_ok=True)
@@ -174,7 +174,7 @@ def _has_taken_over(folder: Path, before: RunInfo, plugin: Plugin) -> bool:
 def _survey(folder: Path, spans: list[Span]) -> tuple[Record, int]:
     """The last record, and how many can be read."""
     last, count = None, 0
-    for record in Reader(folder, spans).read(0, ENDLESS):
+    for record in JournalReader(folder, spans).read(0, ENDLESS):
         last, count = record, count + 1
     if last is None:
         raise HistoryError(f"There is nothing to replay: {folder / FOLDER} holds no records.")

@@ -11,15 +11,15 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from traincore._errors import HistoryError
-from traincore._events import Event, Outcome
 from traincore._history.lineage import Span, lineage, shared_length
-from traincore._history.reader import Reader
-from traincore._messages import describe, warn
+from traincore._history.reader import JournalReader
+from traincore._history.sink_info import SinkInfo
 from traincore._plugins.hooks import Hooks
-from traincore._plugins.plugin import Plugin
-from traincore._sinks.inbox import Inbox
-from traincore._sinks.info import SinkInfo
+from traincore._plugins.manager import Plugin
+from traincore._sinks.queue import SinkQueue
+from traincore._types.errors import HistoryError
+from traincore._types.events import Event, Outcome
+from traincore._utils.messages import describe, warn
 
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 30.0
@@ -36,13 +36,13 @@ class _GaveUpError(Exception):
     """The run is closing, and the sink is out of time or tries."""
 
 
-class Worker:
+class SinkWorker:
     def __init__(
         self, plugin: Plugin, info: SinkInfo, spans: list[Span], on_error: Callable[[], None]
     ) -> None:
         self.name = plugin.name
         self.takes_events = "handle_event" in plugin.hooks
-        self.inbox = Inbox(Reader(info.run_folder, spans), info.cut)
+        self.queue = SinkQueue(JournalReader(info.run_folder, spans), info.cut)
         self.first_error: BaseException | None = None
         self._hooks = Hooks([plugin])
         self._info = replace(info, time_left=self._time_left)
@@ -89,14 +89,14 @@ class Worker:
 
     def summary(self) -> str | None:
         """What went wrong with this sink, if anything did."""
-        behind = self.inbox.last_number - self._delivered
-        lost_media = self.inbox.lost_media + self.inbox.waiting_media
+        behind = self.queue.last_number - self._delivered
+        lost_media = self.queue.lost_media + self.queue.waiting_media
         facts = {
             "did not close by the deadline (close_timeout)": self._thread.is_alive(),
             f"failed {self._failures} time(s), last with {self._last_error}": self._failures,
             f"is {behind} record(s) behind, and will catch up at the next start": behind > 0,
             f"lost {lost_media} media value(s)": lost_media,
-            f"missed {self.inbox.lost_events} event(s)": self.inbox.lost_events,
+            f"missed {self.queue.lost_events} event(s)": self.queue.lost_events,
         }
         told = [fact for fact, holds in facts.items() if holds]
         return f"sink {self.name!r} {'; '.join(told)}." if told else None
@@ -128,12 +128,12 @@ class Worker:
         has = self._hooks.open_sink(info=replace(self._info, delivered=delivered))
         if type(has) is int:
             delivered = min(max(has, 0), self._info.cut)
-        self._delivered = self.inbox.taken = delivered
+        self._delivered = self.queue.taken = delivered
 
     def _deliver_round(self) -> None:
         """Deliver what is waiting, for a second at most unless the run is closing, then flush."""
         ends = time.monotonic() + _FLUSH_INTERVAL
-        while (delivery := self._persist(self.inbox.take)) is not None:
+        while (delivery := self._persist(self.queue.take)) is not None:
             if isinstance(delivery, Event):
                 self._persist(partial(self._hooks.handle_event, event=delivery), _EVENT_TRIES)
             else:
@@ -156,7 +156,7 @@ class Worker:
                 asked = getattr(error, "retry_after", None)
             tries -= 1
             if tries <= 0:
-                self.inbox.lost_events += 1
+                self.queue.lost_events += 1
                 return None
             if isinstance(asked, int | float) and asked >= 0:
                 self._pause(asked)

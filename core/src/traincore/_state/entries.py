@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from traincore._errors import StateError
-from traincore._messages import describe
 from traincore._state import generators, modules
 from traincore._state.generators import GENERATOR_TYPES
 from traincore._state.trees import InPlace, copy_tree, devices_in
+from traincore._types.errors import StateError
+from traincore._utils.messages import describe
 
 _MISFITS_SHOWN = 20
 

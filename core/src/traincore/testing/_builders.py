@@ -7,10 +7,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from traincore._checkpoints import Checkpoint
-from traincore._events import Event
-from traincore._records import Media, Record, with_media
-from traincore._sinks.info import SinkInfo
+from traincore._history.sink_info import SinkInfo
+from traincore._types.checkpoints import Checkpoint
+from traincore._types.events import Event
+from traincore._types.records import Media, Record, with_media
 
 E = TypeVar("E", bound=Event)
 

@@ -11,13 +11,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, get_args
 
-from traincore._errors import ConfigError
-from traincore._messages import describe
 from traincore._plugins.config import environment_settings
 from traincore._plugins.discovery import Catalog
 from traincore._plugins.loader import validate
+from traincore._plugins.manager import Plugin, check_plugin
 from traincore._plugins.options import Setting, accept_settings, options_of
-from traincore._plugins.plugin import Plugin, check_plugin
+from traincore._types.errors import ConfigError
+from traincore._utils.messages import describe
 from traincore.testing._environment import environment
 from traincore.testing._recording import curve
 from traincore.testing._training import LAST_STEP_IF_CUT, Ending, Trained, train

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from traincore._run import Run
+from traincore._run.run import Run
 from traincore._state import generators
 
 _BATCHES, _BATCH_SIZE, _FEATURES = 5, 8, 4

@@ -4,10 +4,10 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
-from traincore._checkpoints import Checkpoint, Snapshot
-from traincore._errors import CheckpointError
 from traincore._plugins.hookspecs import hookimpl
 from traincore._state.trees import copy_tree
+from traincore._types.checkpoints import Checkpoint, Snapshot
+from traincore._types.errors import CheckpointError
 
 _KEY_FILE = "key"
 _saved: dict[str, Snapshot] = {}

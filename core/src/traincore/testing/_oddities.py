@@ -5,8 +5,8 @@ import math
 import torch
 
 from traincore._media import Audio, Histogram, Image, Table, Text
-from traincore._records import Media
-from traincore._run import Run
+from traincore._run.run import Run
+from traincore._types.records import Media
 
 _NAMES = (
     *("a/b/c", "../outside", "/root", "with space", "comma,quote\"'", "new\nline", "<b>&amp;"),

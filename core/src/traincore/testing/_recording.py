@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from traincore._events import Event, Outcome
+from traincore._history.sink_info import SinkInfo
 from traincore._plugins.hookspecs import hookimpl
-from traincore._records import Record
-from traincore._sinks.info import SinkInfo
+from traincore._types.events import Event, Outcome
+from traincore._types.records import Record
 
 
 class RecordingSink:

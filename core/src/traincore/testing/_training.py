@@ -10,15 +10,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
-from traincore._errors import ConfigError
-from traincore._events import Outcome
 from traincore._history.reader import history
 from traincore._plugins.loader import PluginChoice, load_plugins
-from traincore._records import Record
+from traincore._types.errors import ConfigError
+from traincore._types.events import Outcome
+from traincore._types.records import Record
 from traincore.testing._environment import environment
 
 if TYPE_CHECKING:
-    from traincore._run import Run
+    from traincore._run.run import Run
 
 Ending = Literal["completed", "stopped", "interrupted", "failed"]
 
@@ -71,7 +71,7 @@ def train(
         hparams: As for `Run`.
         each_step: Called inside each step, with the run, to log or to request more.
     """
-    from traincore._run import Run
+    from traincore._run.run import Run
     from traincore.testing._job import Job
 
     if ending not in get_args(Ending):

@@ -1,0 +1,155 @@
+"""A run's folder: `run.json`, and the lock that keeps it to one writer."""
+
+import errno
+import fcntl
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from traincore._types.errors import ConfigError, HistoryError
+from traincore._utils.files import write_atomically
+from traincore._utils.messages import warn
+
+RUN_FILE = "run.json"
+FORMAT_VERSION = 1
+_LOCK_FILE = ".lock"
+_LOCK_PATIENCE = 0.3  # seconds: outlasts a reader's probe, and a killed writer's last moments
+
+_held_locks: set[int] = set()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """The contents of `run.json`."""
+
+    id: str
+    status: str
+    """`running`, the last attempt's outcome, or `killed` if its process died without one."""
+    hparams: dict[str, Any] = field(default_factory=dict)
+    store: str | None = None
+    """The name of the plugin that wrote the checkpoints."""
+    attempts: list[dict[str, Any]] = field(default_factory=list)
+
+
+def read_run(path: str | os.PathLike[str]) -> RunInfo:
+    """Read the `run.json` of a run's folder, during the run too. Changes nothing."""
+    folder = Path(path)
+    info = read_run_file(folder)
+    if info is None:
+        raise ConfigError(f"{folder} is not a run's folder: it has no {RUN_FILE}.")
+    if info.status == "running" and not _has_writer(folder):
+        info = read_run_file(folder) or info  # it may have ended just now
+        if info.status == "running":
+            return replace(info, status="killed")
+    return info
+
+
+def read_run_file(folder: Path) -> RunInfo | None:
+    file = folder / RUN_FILE
+    try:
+        data = json.loads(file.read_bytes())
+        if data["format_version"] > FORMAT_VERSION:
+            raise HistoryError(
+                f"{file} has format version {data['format_version']}, and this traincore reads "
+                f"up to {FORMAT_VERSION}. Upgrade traincore."
+            )
+        return RunInfo(
+            id=str(data["id"]),
+            status=str(data["status"]),
+            hparams=dict(data["hparams"]),
+            store=data["store"],
+            attempts=[dict(attempt) for attempt in data["attempts"]],
+        )
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise HistoryError(
+            f"{file} cannot be read ({error!r}). Restore it, or move it away: "
+            "the next start writes a new one and resumes from the checkpoints."
+        ) from error
+
+
+def write_run_file(folder: Path, info: RunInfo) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **asdict(info)}, indent=2)
+    try:
+        write_atomically(folder / RUN_FILE, f"{text}\n".encode())
+    except OSError as error:
+        raise HistoryError(f"Cannot write {folder / RUN_FILE}: {error}.") from error
+
+
+@contextmanager
+def lock_run(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Be the only writer of a run's folder. Raises `ConfigError` if a live process is.
+
+    The kernel drops the lock when its process dies, however that happens.
+    """
+    folder = Path(path)
+    try:
+        descriptor = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error}. Choose another folder.") from error
+    _held_locks.add(descriptor)
+    try:
+        _acquire(descriptor, folder)
+        yield
+    finally:
+        if descriptor in _held_locks:
+            _held_locks.remove(descriptor)
+            os.close(descriptor)
+
+
+def _acquire(descriptor: int, folder: Path) -> None:
+    deadline = time.monotonic() + _LOCK_PATIENCE
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.EACCES):
+                warn(f"{folder} cannot be locked ({error}). Start only one process at a time.")
+                return
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    f"{folder} is being written by {_writer_of(folder)}. "
+                    "Wait for it, stop it, or choose another folder."
+                ) from None
+            time.sleep(0.02)
+        else:
+            return
+
+
+def _writer_of(folder: Path) -> str:
+    with suppress(HistoryError, LookupError):
+        if (info := read_run_file(folder)) and info.status == "running":
+            attempt = info.attempts[-1]
+            return f"another live process (pid {attempt['pid']} on {attempt['host']})"
+    return "another live process"
+
+
+def this_process() -> dict[str, Any]:
+    return {"pid": os.getpid(), "host": socket.gethostname()}
+
+
+def _has_writer(folder: Path) -> bool:
+    try:
+        with (folder / _LOCK_FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:  # held, or there is no way to tell
+        return True
+    return False
+
+
+def _close_locks_in_child() -> None:
+    # A loader's worker can outlive a killed parent, and its copy would keep the lock held.
+    while _held_locks:
+        os.close(_held_locks.pop())
+
+
+os.register_at_fork(after_in_child=_close_locks_in_child)

@@ -1,0 +1,75 @@
+"""One round of messages between all ranks, on a gloo group of our own.
+
+The group is ours, and on the CPU, so a round can neither collide with the user's collectives nor
+wait for a device.
+"""
+
+import pickle
+from collections import deque
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+class Round(NamedTuple):
+    maxima: list[int]
+    for_all: list[list[Any]]
+    """Each rank's messages to everyone."""
+    for_first: list[list[Any]]
+    """Each rank's messages to rank 0; empty on the other ranks."""
+
+
+def ranks_of_process() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+class GlooTransport:
+    def __init__(self, timeout: float) -> None:
+        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self._rank, self._size = ranks_of_process()
+        # Kept so that gloo's threads are not the last to hold a tensor. Freeing it takes the GIL,
+        # which torch 2.6 holds while it ends the group and joins those threads.
+        self._latest_work: deque[Any] = deque(maxlen=6)
+
+    def round(self, numbers: list[int], for_all: list[Any], for_first: list[Any]) -> Round:
+        """A round with no messages, which most are, is one small all-reduce."""
+        public, private = (pickle.dumps(sent) if sent else b"" for sent in (for_all, for_first))
+        header = torch.tensor([len(public), len(private), *numbers], device="cpu")
+        self._wait(self._group.allreduce(header, dist.ReduceOp.MAX))
+        public_size, private_size, *maxima = header.tolist()
+        everyones = self._buffers(public_size)
+        firsts = [] if self._rank else self._buffers(private_size)
+        if public_size:
+            self._wait(self._group.allgather(everyones, _padded(public, public_size)))
+        if private_size:
+            outputs = [firsts] if firsts else []
+            self._wait(self._group.gather(outputs, [_padded(private, private_size)]))
+        return Round(maxima, list(map(_messages, everyones)), list(map(_messages, firsts)))
+
+    def close(self) -> None:
+        if dist.is_initialized():  # else the user's destroy_process_group took ours with it
+            dist.destroy_process_group(self._group)
+        self._group = None
+        self._latest_work.clear()
+
+    def _wait(self, work: Any) -> None:
+        self._latest_work.append(work)
+        work.wait()
+
+    def _buffers(self, size: int) -> list[torch.Tensor]:
+        count = self._size if size else 0
+        return [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(count)]
+
+
+def _padded(data: bytes, size: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
+
+
+def _messages(buffer: torch.Tensor) -> list[Any]:
+    # Pickle, as in torch's own object collectives: the ranks are one program.
+    return list(pickle.loads(buffer.numpy().data)) if buffer[0] else []

@@ -1,0 +1,385 @@
+"""`Run`: all that a training loop sees of traincore."""
+
+import math
+import operator
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from types import MappingProxyType, TracebackType
+from typing import Any, Self, TypeVar
+
+from traincore._data.bars import inside_any_bar
+from traincore._data.groups import length_of
+from traincore._folder.hparams import plain_hparams
+from traincore._folder.provenance import without_secrets
+from traincore._loop.loop import Loop
+from traincore._loop.timers import Timer
+from traincore._plugins.hooks import function_plugin
+from traincore._plugins.loader import PluginChoice, load_plugins, validate
+from traincore._ranks.transport import ranks_of_process
+from traincore._run.attempt import Attempt
+from traincore._run.settings import Settings
+from traincore._state import generators
+from traincore._state.registry import StateRegistry
+from traincore._types.checkpoints import Checkpoint
+from traincore._types.errors import ConfigError
+from traincore._types.events import Outcome
+from traincore._utils.messages import keep_environment_secrets
+from traincore._values.numbers import check_name
+
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+class Run:
+    """A training run in a folder. Enter it with `with`: it resumes there when it can.
+
+    Args:
+        folder: Where the logs and checkpoints go.
+        state: What to save and restore in place, by name: objects with `state_dict` and
+            `load_state_dict`, random generators, and plain dicts.
+        hparams: A mapping, dataclass or `argparse.Namespace` that describes the run.
+        plugins: A list of names and instances, or a mapping of name to options. By default,
+            those of `console`, `csv` and `checkpoint` that are installed.
+        config: A TOML file with a `[plugins.NAME]` table of options for any plugin.
+        resume: `"auto"`, `"never"`, `"must"`, or the path of a checkpoint to start from while the
+            folder has none of its own.
+        max_steps: Ends the loops after this step.
+        grace: Seconds to wait for a boundary after a signal.
+        close_timeout: Seconds that the sinks get, together, to finish.
+        rank_timeout: Seconds that a rank waits for the others before it gives up.
+        strict: Raise sinks' errors, for tests.
+        local: Be a run of this process alone, though a process group is initialised.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        state: Mapping[str, object] | None = None,
+        hparams: object = None,
+        plugins: PluginChoice = None,
+        config: str | os.PathLike[str] | None = None,
+        resume: str | os.PathLike[str] = "auto",
+        max_steps: int | None = None,
+        grace: float = 20,
+        close_timeout: float = 30,
+        rank_timeout: float = 1800,
+        strict: bool = False,
+        local: bool = False,
+    ) -> None:
+        self._rank, self._world_size = (0, 1) if local else ranks_of_process()
+        keep_environment_secrets()
+        without_secrets(sys.argv)  # learns them, for the hparams that repeat them
+        with generators.undisturbed():  # importing a vendor's SDK may draw from them
+            self._settings = Settings(
+                folder=Path(_path("folder", folder)).expanduser().absolute(),
+                resume=_path("resume", resume),
+                max_steps=None if max_steps is None else _count("max_steps", max_steps, 0),
+                grace=_seconds("grace", grace),
+                close_timeout=_seconds("close_timeout", close_timeout),
+                rank_timeout=_seconds("rank_timeout", rank_timeout),
+                strict=strict,
+                plugins=load_plugins(plugins, config),
+                hparams=plain_hparams(hparams),  # after the plugins, whose secrets it may repeat
+            )
+            for plugin in self._settings.plugins:
+                if self._rank == 0 or not plugin.is_in("sink"):
+                    validate(plugin)
+        self.outputs: dict[str, Any] = {}
+        """Named values of the current batch, for plugins to read. Emptied after each batch."""
+        registry = StateRegistry({} if state is None else state, self._settings.plugins)
+        self._attempt = Attempt(self, self._settings, registry)
+        self._position = self._attempt.position
+        self._requests = self._attempt.requests
+        self._open_loop: Loop | None = None
+
+    def __enter__(self) -> Self:
+        if self._open_loop is not None or self.outcome is not None:
+            raise ConfigError(
+                "A Run can be entered once. Make a new one to go on with this folder."
+            )
+        self._attempt.open()
+        self._open_loop = self._attempt.loop
+        try:
+            self._attempt.start_plugins()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self._attempt.close(error)
+        finally:
+            self._open_loop = None
+
+    def __repr__(self) -> str:
+        return f"<Run {str(self.folder)!r} at step {self.step}, epoch {self.epoch}>"
+
+    # The loop
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """Like `range(count)`, less the epochs that are finished."""
+        return self._loop().epochs(_count("The number of epochs", count, 0))
+
+    def train(
+        self, loader: Iterable[T], *, accumulate: int = 1, length: int | None = None
+    ) -> Iterator[T]:
+        """Yield the batches of one training pass, less those that are done.
+
+        Each `accumulate` batches make a step. `length` stands in for a missing or untrue
+        `len(loader)`; it does not cut the pass short.
+        """
+        accumulate = _count("accumulate", accumulate, 1)
+        loop, length = self._loop(), _length(loader, length)
+        return inside_any_bar(loader, lambda bare: loop.train(bare, accumulate, length))
+
+    def evaluate(
+        self,
+        loader: Iterable[T],
+        name: str = "val",
+        *,
+        length: int | None = None,
+        local: bool = False,
+    ) -> Iterator[T]:
+        """Yield the batches of an evaluation pass, whose weighted means make one record.
+
+        Every rank enters it, even with no batches, unless it is `local` to this one.
+        """
+        check_name(name, "An evaluation's name")
+        if name in ("train", "epoch", "run") or "/" in name:
+            raise ConfigError(
+                f"An evaluation cannot be named {name!r}. Choose a name with no slash, other than "
+                "train, epoch and run, such as 'test' or 'train_set'."
+            )
+        loop, length = self._loop(), _length(loader, length)
+        return inside_any_bar(loader, lambda bare: loop.evaluate(bare, name, length, local))
+
+    def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
+        """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now."""
+        loop = self._open_loop
+        if loop is None or loop.nesting.has_left_frames:  # else a step is spared the call
+            loop = self._loop()
+        loop.recorder.log(values, weight)
+
+    def on(self, event: str, *, every: int = 1) -> Callable[[Function], Function]:
+        """Make a function a control hook, as in `@run.on("step_end", every=100)`.
+
+        It takes, by name, any of the hook's arguments. `every` counts epochs for the epoch's
+        hooks, and steps for the others.
+        """
+        every = _count("every", every, 1)
+
+        def register(function: Function) -> Function:
+            self._attempt.add_control(function_plugin(event, function, every))
+            return function
+
+        return register
+
+    def call_later(
+        self,
+        function: Callable[[], object],
+        *,
+        at_step: int | None = None,
+        after_seconds: float | None = None,
+    ) -> None:
+        """Call a function once, at the end of the first step that reaches either limit.
+
+        It comes after that step's hooks. Unlike a hook, it costs the steps before it nothing.
+        It is not saved, so ask again in each attempt.
+        """
+        if not callable(function) or (at_step is None and after_seconds is None):
+            raise ConfigError("call_later takes a function, and at_step, after_seconds or both.")
+        step = math.inf if at_step is None else _count("at_step", at_step, 0)
+        seconds = math.inf if after_seconds is None else _seconds("after_seconds", after_seconds)
+        self._loop().timers.add(Timer(function, step, time.monotonic() + seconds))
+
+    # Requests
+
+    def request_checkpoint(self, *, on_all_ranks: bool = False) -> None:
+        """Save at the next boundary.
+
+        With several ranks a request takes one step more to reach the others, unless
+        `on_all_ranks` promises that they all make it in this step.
+        """
+        self._requests.on_all_ranks |= on_all_ranks
+        self._requests.checkpoint = self._requests.due = True
+
+    def cancel_checkpoint(self) -> None:
+        """Save nothing at the next boundary, whoever asks."""
+        self._requests.no_save = self._requests.due = True
+
+    def request_stop(self, reason: str = "a stop was requested", save: bool = True) -> None:
+        """End the loops at the next boundary. The rest of the script still runs."""
+        if not save:
+            self.cancel_checkpoint()
+        if self._requests.stop is None:
+            self._requests.stop = str(reason)
+        self._requests.attend()
+
+    def alert(self, text: str) -> None:
+        """Tell every sink at once. Unlike the rest of `Run`, this is safe from any thread."""
+        if self._open_loop is None:
+            raise _not_open()
+        self._attempt.alert(str(text))
+
+    # State and checkpoints
+
+    def add_state(self, name: str, thing: T) -> T:
+        """Add an entry to the state after the run was entered, and restore it on a resume."""
+        fast_forward = self._loop().counter.fast_forward
+        if self._attempt.registry.add(name, thing) and fast_forward is not None:
+            fast_forward.cover(name)
+        return thing
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Wait for any pending commit, and return this run's checkpoints, oldest first."""
+        if self._open_loop is not None:
+            self._attempt.saver.wait()
+        store = self._attempt.store
+        return list((store.list_checkpoints(folder=self.folder) if store else None) or ())
+
+    # Where the run stands
+
+    @property
+    def step(self) -> int:
+        """N inside the Nth optimizer update, and until the next starts."""
+        return self._position.step
+
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
+
+    @property
+    def batch(self) -> int:
+        """The batch's index in its pass. Unlike `enumerate`, it survives a resume."""
+        return self._position.current.batch
+
+    @property
+    def should_step(self) -> bool:
+        """Whether this batch is the last of its group."""
+        return self._position.current.should_step
+
+    @property
+    def group_size(self) -> int:
+        """How many batches this step accumulates: the divisor for the loss."""
+        return self._position.current.group_size
+
+    @property
+    def phase(self) -> str:
+        """`train`, an evaluation's name, `epoch` between passes, or `run` outside all."""
+        if self._open_loop is not None:
+            self._loop()
+        return self._position.phase
+
+    @property
+    def stopping(self) -> bool:
+        """Whether a request, a signal or `max_steps` is ending the loops."""
+        return self.outcome is None and self._loop().boundaries.stopping
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The latest value of each metric by full name. Reading one may wait for the device."""
+        return (self._attempt.loop if self.outcome else self._loop()).recorder.metrics
+
+    @property
+    def resumed(self) -> bool:
+        return self._attempt.origin is not None
+
+    @property
+    def repeating(self) -> bool:
+        """Whether code is running a second time, on the way to the checkpoint's position."""
+        return self._open_loop is not None and self._open_loop.counter.fast_forward is not None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """How the run ended, once it has."""
+        return self._attempt.outcome
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    # What the run was given
+
+    @property
+    def id(self) -> str:
+        """The same in every attempt."""
+        if self.outcome is None:
+            self._loop()
+        return self._attempt.run_id
+
+    @property
+    def folder(self) -> Path:
+        return self._settings.folder
+
+    @property
+    def hparams(self) -> Mapping[str, Any]:
+        """As they are stored: plain, nested values, with secrets hidden."""
+        return MappingProxyType(self._settings.hparams)
+
+    @property
+    def max_steps(self) -> int | None:
+        return self._settings.max_steps
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._attempt.registry.state)
+
+    @property
+    def plugins(self) -> Mapping[str, Any]:
+        """The plugins that are on, by name."""
+        return {plugin.name: plugin.instance for plugin in self._settings.plugins}
+
+    def _loop(self) -> Loop:
+        loop = self._open_loop
+        if loop is None:
+            raise _not_open()
+        if loop.nesting.has_left_frames:
+            loop.nesting.settle()
+        return loop
+
+
+def _not_open() -> ConfigError:
+    return ConfigError("This run is not open. Use it inside `with traincore.Run(...) as run:`.")
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    with suppress(TypeError):
+        is_whole_float = isinstance(value, float) and value.is_integer()  # as in 1e5
+        count = int(value) if is_whole_float else operator.index(value)
+        if count >= least and not isinstance(value, bool):
+            return count
+    raise ConfigError(f"{name} must be a whole number, {least} or more, but it is {value!r}.")
+
+
+def _seconds(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or not value >= 0:
+        raise ConfigError(f"{name} must be a number of seconds, 0 or more, but it is {value!r}.")
+    return value
+
+
+def _path(name: str, value: object) -> str | os.PathLike[str]:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        choices = '"auto", "never", "must" or a path' if name == "resume" else "a path"
+        raise ConfigError(f"{name} must be {choices}, but it is {value!r}.")
+    return value
+
+
+def _length(loader: object, length: int | None) -> int | None:
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        raise ConfigError(f"A loader must be iterable, but this is a {type(loader).__name__}.")
+    return length_of(loader) if length is None else _count("length", length, 0) or None

@@ -1,0 +1,74 @@
+"""All the sinks of a run, each with a worker of its own."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from traincore._history.lineage import lineage
+from traincore._history.sink_info import SinkInfo
+from traincore._plugins.manager import Plugin
+from traincore._sinks.worker import SinkWorker
+from traincore._types.errors import SinkError
+from traincore._types.events import Event, Outcome
+from traincore._types.records import Media, Record
+from traincore._utils.messages import describe, warn
+
+SINKS_FOLDER = "sinks"
+
+
+class SinkGroup:
+    def __init__(
+        self, plugins: Iterable[Plugin], info: SinkInfo, on_error: Callable[[], None]
+    ) -> None:
+        """Each sink's own folder is made inside `info.folder`."""
+        spans = lineage(info.run_folder, info.attempt)
+        self._workers = [
+            SinkWorker(
+                plugin, replace(info, folder=info.folder / plugin.folder_name), spans, on_error
+            )
+            for plugin in plugins
+            if plugin.is_in("sink")
+        ]
+        self._late: list[str] = []
+        for worker in self._workers:
+            worker.start()
+
+    def put_records(
+        self, records: Sequence[Record], media: Mapping[int, Mapping[str, Media]]
+    ) -> None:
+        for worker in self._workers:
+            worker.queue.put_records(records, media)
+
+    def put_event(self, event: Event) -> None:
+        for worker in self._workers:
+            if worker.takes_events:
+                worker.queue.put_event(event)
+
+    def wake(self) -> None:
+        for worker in self._workers:
+            worker.wake()
+
+    def tick(self) -> None:
+        for worker in self._workers:
+            worker.tick()
+
+    def close(self, outcome: Outcome, timeout: float) -> None:
+        self.begin_closing(outcome, timeout)
+        self.wait()
+
+    def begin_closing(self, outcome: Outcome, timeout: float) -> None:
+        """Have all sinks close side by side, within one deadline."""
+        for worker in self._workers:
+            worker.close(outcome, timeout)
+
+    def wait(self) -> None:
+        self._late = [worker.name for worker in self._workers if not worker.join()]
+        for worker in self._workers:
+            if summary := worker.summary():
+                warn(summary)
+
+    def raise_errors(self) -> None:
+        for worker in self._workers:
+            if error := worker.first_error:
+                raise SinkError(f"Sink {worker.name!r} failed: {describe(error)}") from error
+        if self._late:
+            raise SinkError(f"Sink {self._late[0]!r} did not close within close_timeout.")

@@ -1,0 +1,72 @@
+"""Where a run stands."""
+
+import time
+from dataclasses import dataclass
+from typing import TypeVar
+
+from traincore._types.events import PassEnded, PassStarted, Progress
+
+PassNews = TypeVar("PassNews", PassStarted, Progress, PassEnded)
+
+
+@dataclass(slots=True)
+class Pass:
+    """One pass over a loader, for training or evaluation."""
+
+    phase: str
+    length: int | None = None
+    done: int = 0
+    """How many of its batches are done."""
+    batch: int = 0
+    should_step: bool = False
+    group_size: int = 1
+
+
+@dataclass(slots=True)
+class Position:
+    step: int = 0
+    steps_begun: int = 0
+    """In this attempt. Unlike `step`, it never goes back."""
+    epoch: int = 0
+    epochs_asked: int | None = None
+    in_epoch: bool = False
+    passes: tuple[Pass, ...] = ()
+    """The open ones, innermost last. Replaced whole, because another thread reads it."""
+    ended: Pass | None = None
+
+    @property
+    def phase(self) -> str:
+        return self.passes[-1].phase if self.passes else "epoch" if self.in_epoch else "run"
+
+    @property
+    def current(self) -> Pass:
+        """The innermost open pass, or else the one that ended last."""
+        return self.passes[-1] if self.passes else self.ended or Pass("run")
+
+    def news(self, kind: type[PassNews], about: Pass) -> PassNews:
+        return kind(
+            step=self.step,
+            epoch=self.epoch,
+            time=time.time(),
+            phase=about.phase,
+            batches=about.done,
+            length=about.length,
+            epochs=self.epochs_asked,
+        )
+
+
+class ProgressWatch:
+    """Reads the position from another thread, so that a step pays nothing to report progress."""
+
+    def __init__(self, position: Position) -> None:
+        self._position = position
+        self._reported: tuple[Pass, int] | None = None
+
+    def __call__(self) -> Progress | None:
+        passes = self._position.passes
+        if not passes or not (current := passes[-1]).done:
+            return None
+        if (current, current.done) == self._reported:
+            return None
+        self._reported = current, current.done
+        return self._position.news(Progress, current)
