@@ -56,7 +56,7 @@ class LoaderResumer:
             )
             self._has_said_all = True
 
-    def look_around(self) -> None:
+    def before_training(self) -> None:
         """Look, once, at what the script has built, before a resumed epoch builds more."""
         if self._has_looked or not self._resumed:
             return
@@ -97,7 +97,7 @@ class LoaderResumer:
         slots = (index for index, slot in enumerate(self._memory.slots) if slot is source.slot)
         return source.state_dict() | {"slot": next(slots, None)}
 
-    def check_bystanders(self) -> None:
+    def after_epoch(self) -> None:
         """Notice loaders with a memory that were iterated behind the run's back."""
         for reference, before in self._bystanders:
             if (loader := reference()) is not None:

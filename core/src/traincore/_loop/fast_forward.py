@@ -30,7 +30,7 @@ class FastForward:
         recorder.load_latest(snapshot.metrics)
         if snapshot.epoch and self.saved["trail"]["is_own_loop"]:
             # The top of the script's first epoch comes before any loop that the run can see.
-            self._undo.append(registry.remember())
+            self._undo.append(registry.copy_for_rollback())
             self._at_entry = registry.checksums()
 
     def repeat_from_here(self) -> None:
@@ -41,16 +41,16 @@ class FastForward:
             self._warn_of_changes(self._at_entry)
             self._at_entry = None
         if not self._undo:
-            self._undo.append(self._registry.remember())
+            self._undo.append(self._registry.copy_for_rollback())
 
     def cover(self, name: str) -> None:
         """Have `undo` reach an entry that was added to the state on the way."""
         if self._undo:
-            self._undo.append(self._registry.remember([name]))
+            self._undo.append(self._registry.copy_for_rollback([name]))
 
     def repeat_evaluation(self) -> Callable[[], None]:
         """Return the function to call when the evaluation ends."""
-        undo_state = None if self._undo else self._registry.remember()
+        undo_state = None if self._undo else self._registry.copy_for_rollback()
         requests = replace(self._requests)
 
         def undo() -> None:
@@ -63,7 +63,7 @@ class FastForward:
     def undo(self) -> None:
         for undo in self._undo:
             undo()
-        self._registry.arrive(self.snapshot.internal["kept"])
+        self._registry.finish_restore(self.snapshot.internal["kept"])
 
     def arrive(self) -> None:
         self.undo()

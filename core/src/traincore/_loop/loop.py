@@ -66,7 +66,7 @@ class Loop:
 
     def epochs(self, count: int) -> Iterator[int]:
         self.nesting.make_room_for(Level.EPOCH)
-        self.loaders.look_around()
+        self.loaders.before_training()
         progress = self.counter.progress
         progress.loops += 1
         if not self.counter.skip_epochs(count, progress.loops):
@@ -180,7 +180,7 @@ class Loop:
     ) -> Iterator[tuple[Pass, Iterator[tuple[T, int]], Frame] | None]:
         """All that surrounds a pass's steps. Gives None if there is nothing to yield."""
         self.nesting.make_room_for(Level.TRAINING)
-        self.loaders.look_around()
+        self.loaders.before_training()
         epoch: AbstractContextManager[None] = nullcontext()
         if not self.position.in_epoch:
             if not self.counter.is_new_epoch() or self.boundaries.halted:
@@ -271,7 +271,7 @@ class Loop:
     def _close_epoch(self) -> None:
         self.recorder.end_epoch(was_cut=self._pass_was_cut)
         self.position.in_epoch = False
-        self.loaders.check_bystanders()
+        self.loaders.after_epoch()
 
     def _open_pass(self, current: Pass) -> None:
         self._announce(PassStarted, current)

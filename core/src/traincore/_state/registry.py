@@ -56,7 +56,7 @@ class StateRegistry:
         }
 
     def restore(self, state: Mapping[str, Any], rest: Mapping[str, Any], source: object) -> None:
-        """Restore a checkpoint, but for what `arrive` leaves until its position is reached."""
+        """Restore a checkpoint, but for what `finish_restore` leaves until its position is reached."""
         absent = [name for name in state if name not in self.state]
         self._unclaimed = {name: state[name] for name in absent if name in rest["added"]}
         self._devices, self._source = rest["devices"], source
@@ -85,7 +85,7 @@ class StateRegistry:
             self._learning_at_first[name] = modules.learning(thing, {})
         return True
 
-    def remember(self, names: Iterable[str] | None = None) -> Callable[[], None]:
+    def copy_for_rollback(self, names: Iterable[str] | None = None) -> Callable[[], None]:
         """Copy the state, or some of it, and return a function that puts it back."""
         chosen = {name: self.state[name] for name in (self.state if names is None else names)}
         state, rest = self.capture()
@@ -97,7 +97,7 @@ class StateRegistry:
     def checksums(self) -> dict[str, int]:
         return {name: checksum(value) for name, value in entries.capture(self.state).items()}
 
-    def arrive(self, rest: Mapping[str, Any]) -> None:
+    def finish_restore(self, rest: Mapping[str, Any]) -> None:
         """Set what repeated code was bound to disturb: the generators and the modules' flags."""
         _refuse_unused(list(self._unclaimed), self._source)
         self._source = None
