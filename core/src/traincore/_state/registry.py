@@ -20,6 +20,7 @@ class StateRegistry:
         self.state = entries.check_entries(state)
         self._plugins = {p.name: p.instance for p in plugins if entries.has_state_dict(p.instance)}
         self._learning_at_first = {k: modules.learning(m, {}) for k, m in self._modules()}
+        self.unrestored: list[str] = []  # what read back otherwise than it was loaded
         self._restored_groups: dict[int, list[dict[str, Any]]] = {}  # by optimizer
         self._added: list[str] = []
         self._unclaimed: dict[str, Any] = {}  # saved from `add`, and waiting for it again
