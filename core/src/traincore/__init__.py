@@ -42,16 +42,32 @@ if TYPE_CHECKING:
         PassStarted,
         Progress,
     )
+    from traincore._types.names import check_monitor, is_evaluation, join_name, split_name
     from traincore._types.records import Media, Record
-    from traincore._utils.files import sync_folder, write_atomically
+    from traincore._utils.backoff import Backoff
+    from traincore._utils.client_process import (
+        ClientEndedError,
+        ClientError,
+        ClientProcess,
+        ClientTimeoutError,
+    )
+    from traincore._utils.files import replace_atomically, sync_folder, write_atomically
     from traincore._utils.messages import redact, warn
+    from traincore._values.best import BestValue, best_first
+    from traincore._values.moving_average import MovingAverage
 
 __all__ = [
     "Alert",
     "Audio",
+    "Backoff",
+    "BestValue",
     "Checkpoint",
     "CheckpointError",
     "CheckpointSaved",
+    "ClientEndedError",
+    "ClientError",
+    "ClientProcess",
+    "ClientTimeoutError",
     "ConfigError",
     "DamagedCheckpointError",
     "Dashboard",
@@ -63,6 +79,7 @@ __all__ = [
     "Loaded",
     "LogError",
     "Media",
+    "MovingAverage",
     "Outcome",
     "PassEnded",
     "PassStarted",
@@ -78,12 +95,16 @@ __all__ = [
     "Table",
     "Text",
     "TraincoreError",
+    "best_first",
+    "check_monitor",
     "evaluate",
     "fit",
     "flatten_hparams",
     "history",
     "hookimpl",
+    "is_evaluation",
     "iter_history",
+    "join_name",
     "load",
     "lock_run",
     "measure_latency",
@@ -91,7 +112,9 @@ __all__ = [
     "predict",
     "read_run",
     "redact",
+    "replace_atomically",
     "seed",
+    "split_name",
     "sync_folder",
     "warn",
     "write_atomically",
@@ -102,7 +125,12 @@ _NAMES_BY_MODULE = {
     "_types.errors": "CheckpointError ConfigError DamagedCheckpointError HistoryError LogError "
     "RankError SinkError StateError TraincoreError",
     "_types.events": "Alert CheckpointSaved Event Outcome PassEnded PassStarted Progress",
-    "_utils.files": "sync_folder write_atomically",
+    "_types.names": "check_monitor is_evaluation join_name split_name",
+    "_utils.backoff": "Backoff",
+    "_utils.client_process": "ClientEndedError ClientError ClientProcess ClientTimeoutError",
+    "_values.best": "BestValue best_first",
+    "_values.moving_average": "MovingAverage",
+    "_utils.files": "replace_atomically sync_folder write_atomically",
     "_folder.run_file": "RunInfo lock_run read_run",
     "_history.reader": "history iter_history",
     "_folder.hparams": "flatten_hparams",
