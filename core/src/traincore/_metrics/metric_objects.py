@@ -25,7 +25,9 @@ def batch_numbers(name: str, metric: Any) -> dict[str, Value]:
 class MetricObjects:
     """The metric objects of one pass."""
 
-    def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, saved: Mapping[str, Any] | None = None, state: Mapping[str, Any] | None = None
+    ) -> None:
         self.by_name: dict[str, Any] = {}
         self._saved = dict(saved or {})  # from before a resume, until the name is logged again
 
@@ -53,7 +55,9 @@ class MetricObjects:
         every_name = dict.fromkeys(name for theirs in by_rank for name in theirs)
         return {n: means_of_entries([(r[n], 1) for r in by_rank if n in r]) for n in every_name}
 
-    def state_dict(self, ranks: SingleProcess) -> dict[str, Any]:
+    def state_dict(
+        self, ranks: SingleProcess, state: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
         parts = {name: saved["parts"] for name, saved in self._saved.items()}
         parts |= {name: _parts_state(metric) for name, metric in self.by_name.items()}
         results = self.compute(ranks)

@@ -59,6 +59,7 @@ def restore(
     saved: Mapping[str, Any],
     devices: Mapping[str, list[str]],
     source: object,
+    rest: Mapping[str, Any] | None = None,
 ) -> None:
     """Load what was saved under each entry's name. Nothing keeps a reference to `saved`."""
     problems = [f"{name} is missing from the checkpoint" for name in entries if name not in saved]

@@ -86,6 +86,9 @@ class StateRegistry:
             self._learning_at_first[name] = modules.learning(thing, {})
         return True
 
+    def before_training(self) -> None:
+        """Note that a training loop begins, so that later changes count as the run's own."""
+
     def copy_for_rollback(self, names: Iterable[str] | None = None) -> Callable[[], None]:
         """Copy the state, or some of it, and return a function that puts it back."""
         chosen = {name: self.state[name] for name in (self.state if names is None else names)}
