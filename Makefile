@@ -6,40 +6,52 @@ MEMBERS := core $(wildcard plugins/*)
 DEMO_MEMBERS := core plugins/checkpoint plugins/console plugins/csv
 METADATA := pyproject.toml $(CONSTRAINTS) $(MEMBERS:=/pyproject.toml)
 
-.PHONY: demo test lint format dist bench chaos dali constraints
+.PHONY: demo help check test lint format docs dist bench chaos dali constraints
 
-demo: .venv/has-demo
+demo: .venv/has-demo  ## Train on digits, kill the run, resume it and compare the weights (the default)
 	$(BIN)/python docs/examples/kill_and_resume.py
 
-test: .venv/has-dev
+help:  ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "%-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+# tests/end_to_end is all slow, and is not named here because even collecting it takes seconds.
+check: lint  ## Lint, and run the tests that are not marked slow; ARGS goes to pytest
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist worksteal -m "not slow" tests/core tests/plugins $(ARGS)
+
+test: .venv/has-dev  ## Run every test, after downloading a small model and a Visdom server
 	$(BIN)/hf download --quiet distilbert/distilgpt2 --include "model.safetensors" --include "*.json" --include merges.txt --exclude "*/*" || echo "No model, so its test will skip."
 	.ci/install-visdom 0.2.4 || echo "No Visdom server, so its tests will skip."
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
-lint: .venv/has-dev
+lint: .venv/has-dev  ## Check the style and the types
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict $(MEMBERS:=/src) docs/examples/core-plugin-mlflow/src
 
-format: .venv/has-dev
+format: .venv/has-dev  ## Fix the style
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-dist: .venv/has-build
+docs: .venv/has-dev  ## Regenerate docs/api.md, docs/hooks.md and the list of the public interface
+	$(BIN)/python tests/support/api_reference.py
+	$(BIN)/python tests/support/hook_reference.py
+	$(BIN)/python tests/support/public_interface.py
+
+dist: .venv/has-build  ## Build every wheel and sdist into dist/
 	rm -rf dist
 	set -e; for member in $(MEMBERS); do $(BIN)/python -m build --no-isolation --outdir dist $$member; done
 
-bench: .venv/has-bench
+bench: .venv/has-bench  ## Run the benchmarks; ONLY=steps picks a group
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ONLY)
 
-chaos: .venv/has-dev
+chaos: .venv/has-dev  ## Kill runs at random moments, and check each resume
 	PYTHONPATH=tests $(BIN)/python -c "from benchmarks import chaos; chaos.main()"
 
-dali:
+dali:  ## Install NVIDIA DALI with micromamba, and run its example
 	.ci/run-dali
 
-# Pins what the environment holds now. A local version such as +cpu is this machine's choice.
-constraints: .venv/has-bench
+# A local version such as +cpu is one machine's choice, so it is cut off.
+constraints: .venv/has-bench  ## Pin what .venv holds in .ci/constraints.txt
 	$(BIN)/python -m pip freeze --all --exclude-editable | sed 's/+.*//' > $(CONSTRAINTS)
 
 .venv/has-pip:

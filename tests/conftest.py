@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.slow_tests import is_slow
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -17,8 +19,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 MAY_SKIP_IN_CI = {"gpu", "hub"}
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker
+def pytest_collection_modifyitems(items):
+    for item in filter(is_slow, items):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
-    gc.freeze()  # or every full collection, and every resume, would walk all that tests import
+    gc.freeze()  # keeps the garbage collector from walking all that the tests import
 
 
 @pytest.fixture(autouse=True)

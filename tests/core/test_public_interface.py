@@ -49,7 +49,7 @@ def test_every_hook_is_documented(hook):
 
 def test_the_reference_is_up_to_date():
     is_current = hook_reference.PAGE.read_text() == hook_reference.render()
-    assert is_current, f"Run: {hook_reference.COMMAND}"
+    assert is_current, "Run: make docs"
 
 
 def test_every_hook_fires_in_the_order_and_on_the_thread_that_the_diagram_shows(tmp_path):

@@ -30,7 +30,7 @@ PAGES = sorted([ROOT / "README.md", *ROOT.glob("plugins/*/README.md"), *DOCS.rgl
 SCRIPTS = ["loop.md", "configuration.md", "resuming.md", "media.md", "plugins/checkpoint.md"]
 RUN_BY_OTHER_TESTS = [
     *("../README.md", "fit.md", "ranks.md", "using-a-model.md", "writing-plugins.md"),
-    *("hooks.md", "plugins/csv.md"),
+    *("api.md", "hooks.md", "plugins/csv.md"),
 ]
 WITH_SETTINGS = [
     name

@@ -1,7 +1,7 @@
 """Lists all that users and plugins may rely on, a line for each thing that must not vanish.
 
-To record additions: python tests/support/public_interface.py
-It keeps the lines of things that are gone. To drop a promise, delete its line.
+`make docs` records additions. It keeps the lines of things that are gone: to drop a promise,
+delete its line.
 """
 
 import dataclasses

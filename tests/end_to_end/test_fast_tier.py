@@ -1,0 +1,62 @@
+"""The tests that `make check` runs cover every package and plugin, and start no process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from support.slow_tests import TESTS
+
+RULE = """
+import subprocess
+
+import pytest
+
+from support import ranks
+from support.processes import run_child, wait_until
+from support.visdom_server import VisdomServer
+
+def helper():
+    return (lambda: subprocess.run("true"))()
+
+@pytest.fixture
+def server(tmp_path):
+    return VisdomServer(tmp_path)
+
+@pytest.fixture
+def address(server):
+    return server.url
+
+def test_plain(tmp_path): wait_until(tmp_path.exists)
+def test_child(): run_child(print)
+def test_ranks(): ranks.run_ranks(2, print)
+def test_helper(): helper()
+def test_fixture(address): pass
+
+@pytest.mark.slow
+def test_marked(): pass
+"""
+
+
+def fast_tests(root, *arguments):
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "not slow", *arguments]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return [line.split("::", 1) for line in done.stdout.splitlines() if "::" in line]
+
+
+def test_a_test_that_starts_a_process_or_a_server_in_any_way_is_slow(tmp_path):
+    (tests := tmp_path / "tests" / "support").mkdir(parents=True)
+    for file in (TESTS / "support").glob("*.py"):
+        (tests / file.name).write_bytes(file.read_bytes())
+    for name in ("pyproject.toml", "tests/conftest.py"):
+        (tmp_path / name).write_bytes((TESTS.parent / name).read_bytes())
+    (tmp_path / "tests" / "test_rule.py").write_text(RULE)
+    assert fast_tests(tmp_path) == [["tests/test_rule.py", "test_plain"]]
+
+
+def test_every_folder_of_tests_and_every_plugin_has_a_fast_test():
+    found = fast_tests(TESTS.parent, "tests/core", "tests/plugins")
+    covered = {TESTS.parent / Path(file).parent for file, _ in found}
+    folders = {file.parent for file in TESTS.glob("*/*/test_*.py")}
+    plugins = [path.name.replace("-", "_") for path in (TESTS.parent / "plugins").iterdir()]
+    assert not (folders | {TESTS / "plugins" / name for name in plugins}) - covered
