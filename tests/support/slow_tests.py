@@ -31,7 +31,7 @@ def is_slow(item):
 
 
 def names_used_by(thing):
-    """The global and attribute names in a function or class, and in all of `tests/` that it uses."""
+    """The global and attribute names in a function or class, and in the test code that it uses."""
     names, seen, waiting = set(), set(), [thing]
     while waiting:
         thing = inspect.unwrap(waiting.pop())

@@ -19,10 +19,11 @@ from hypothesis.extra.numpy import arrays
 from matplotlib.figure import Figure
 from scipy.io import wavfile
 
-from traincore import Audio, Histogram, Image, LogError, Media, Table, Text, _messages
+from traincore import Audio, Histogram, Image, LogError, Media, Table, Text
 from traincore._media import image as image_module
 from traincore._media import scale
-from traincore._media.capture import Capture
+from traincore._media.capture import HostCopy
+from traincore._utils import messages
 
 NAN, INF = math.nan, math.inf
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -261,18 +262,20 @@ def test_encoding_happens_once_and_on_the_thread_that_asks(monkeypatch):
 
 
 def test_a_range_that_could_not_be_checked_at_the_call_warns_once(monkeypatch, caplog):
-    class Arrival:
+    class CopyDone:
         """Stands in for a CUDA event."""
 
         waits = 0
 
         def synchronize(self):
-            Arrival.waits += 1
+            CopyDone.waits += 1
 
-    monkeypatch.setattr(scale, "_warnings", _messages.OnceEach())
-    monkeypatch.setattr(image_module, "capture", lambda _, data: Capture(np.array(data), Arrival()))
+    monkeypatch.setattr(scale, "_warnings", messages.WarnOnce())
+    monkeypatch.setattr(
+        image_module, "capture", lambda _, data: HostCopy(np.array(data), CopyDone())
+    )
     images = [Image([[-1.0, -0.6, 1.0]]), Image([[0.0, 2.0, 10.0]]), Image([[0.0, 0.2, 0.4]])]
-    assert Arrival.waits == 0
+    assert CopyDone.waits == 0
     shown = [decoded(image).ravel().tolist() for image in images]
     assert shown == [[0, 51, 255], [0, 51, 255], [0, 51, 102]]
     assert caplog.text.count("value_range=(low, high)") == 1
@@ -364,11 +367,11 @@ def test_tables_with_gaps_no_names_or_no_rows():
 
 
 def test_secrets_are_hidden_even_if_learnt_later(monkeypatch):
-    monkeypatch.setattr(_messages, "_secrets", frozenset())
+    monkeypatch.setattr(messages, "_secrets", frozenset())
     line = "key hunter2hunter2 \ud800"
     text, table = Text(line), Table([[line]], columns=[line])
     image, audio = Image([[0.0]], caption=line), clip([0.0], caption=line)
-    _messages.keep_secret("hunter2hunter2")
+    messages.keep_secret("hunter2hunter2")
     read = {text.text, table.columns[0], table.rows[0][0], image.caption, audio.caption}
     assert read == {"key [hidden] \\ud800"}
     assert "hunter2" not in repr([text, table, image, audio])

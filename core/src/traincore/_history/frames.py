@@ -1,7 +1,7 @@
-"""The bytes of a journal file: a signature, then frames that each carry their own checksum.
+"""The binary format of a journal file: after the first line, frames with a checksum each.
 
-docs/run-folder.md describes the format. Rows are packed, not JSON, because printing floats is
-most of what a text journal costs.
+A frame holds a batch of consecutive records. docs/run-folder.md describes the format. Rows are
+packed with `struct` and not as JSON, because formatting floats is most of the cost of text.
 """
 
 import json
@@ -15,17 +15,21 @@ from typing import BinaryIO, NamedTuple
 from traincore._types.records import Record
 
 MAX_PAYLOAD = 1 << 28
-_MARK = b"\xf7TCJ"
+_MAGIC = b"\xf7TCJ"
 _FIELDS = struct.Struct("<QIII")  # first record's number, records, payload's size and CRC-32
 _UINT32 = struct.Struct("<I")
-_HEAD_SIZE = len(_MARK) + _FIELDS.size + _UINT32.size
-_ROW = "<Iqqd"  # shape, step, epoch, time
+_HEADER_SIZE = len(_MAGIC) + _FIELDS.size + _UINT32.size
+_ROW = "<Iqqd"  # the index of the row's shape (phase, names, types), step, epoch, time
 _SEARCH_CHUNK = 1 << 16
 
 
 class Frame(NamedTuple):
+    """The header of one frame."""
+
     first: int
+    """The number of its first record."""
     records: int
+    """How many records it holds."""
     size: int
     crc: int
     offset: int
@@ -51,31 +55,34 @@ def encode(records: Sequence[Record]) -> bytes:
         rows.append(known[1].pack(known[0], record.step, record.epoch, record.time, *values))
     payload = b"".join([json.dumps(shapes).encode(), b"\n", *rows])
     fields = _FIELDS.pack(records[0].number, len(records), len(payload), zlib.crc32(payload))
-    return b"".join([_MARK, fields, _UINT32.pack(zlib.crc32(fields)), payload])
+    return b"".join([_MAGIC, fields, _UINT32.pack(zlib.crc32(fields)), payload])
 
 
 def scan(file: BinaryIO, offset: int) -> Iterator[Frame]:
-    """Yield the frames from an offset on, stepping over bytes that are no frame's head."""
+    """Yield the frames from an offset on, skipping any bytes that are not a valid header."""
     while True:
         file.seek(offset)
-        head = file.read(_HEAD_SIZE)
-        if len(head) < _HEAD_SIZE:
+        header = file.read(_HEADER_SIZE)
+        if len(header) < _HEADER_SIZE:
             return
-        fields = head[len(_MARK) : -_UINT32.size]
-        if head.startswith(_MARK) and head.endswith(_UINT32.pack(zlib.crc32(fields))):
+        fields = header[len(_MAGIC) : -_UINT32.size]
+        if header.startswith(_MAGIC) and header.endswith(_UINT32.pack(zlib.crc32(fields))):
             first, records, size, crc = _FIELDS.unpack(fields)
-            frame = Frame(first, records, size, crc, offset + _HEAD_SIZE)
+            frame = Frame(first, records, size, crc, offset + _HEADER_SIZE)
             yield frame
             offset = frame.end
         else:
             file.seek(offset + 1)
-            chunk = file.read(_SEARCH_CHUNK + len(_MARK))
-            found = chunk.find(_MARK)
+            chunk = file.read(_SEARCH_CHUNK + len(_MAGIC))
+            found = chunk.find(_MAGIC)
             offset += 1 + (found if found >= 0 else _SEARCH_CHUNK)
 
 
 def skip_to(file: BinaryIO, number: int) -> int:
-    """An offset shortly before the frame with that record. A week of training makes 600,000."""
+    """Bisect for an offset shortly before the frame that holds this record.
+
+    A scan from the start would be slow, because a week of training makes 600,000 frames.
+    """
     offset, end = 0, file.seek(0, os.SEEK_END)
     while end - offset > _SEARCH_CHUNK:
         middle = (offset + end) // 2

@@ -1,8 +1,8 @@
-"""Which records of which attempts make up the history.
+"""Says which records of which attempts make up the history.
 
-Each attempt writes a journal file of its own, whose first line says which earlier records it
-builds on. A resume thus cuts the history without changing a byte of it, and what was cut stays
-readable in the file of the attempt that logged it.
+Each attempt writes its own journal file, whose first line lists the earlier attempts' records that
+it keeps. So a resume drops the records after its checkpoint without changing any file, and they
+can still be read from the attempt that logged them.
 """
 
 import json
@@ -16,13 +16,13 @@ from traincore._types.errors import HistoryError
 
 FOLDER = "history"
 FORMAT_VERSION = 1
-ENDLESS = sys.maxsize
+ENDLESS = sys.maxsize  # a record number that stands for "no upper bound"
 _FILE_NAME = re.compile(r"attempt-(\d{4,9})\.journal")
 _MAX_HEADER = 1 << 22
 
 
 class Span(NamedTuple):
-    """An attempt's records that follow the span before, up to and including number `last`."""
+    """The records of one attempt, from the end of the previous span to number `last` inclusive."""
 
     attempt: int
     last: int
@@ -39,12 +39,13 @@ def latest_attempt(run_folder: Path) -> int:
 
 
 def header(inherits: list[Span]) -> bytes:
+    """The first line of a journal file."""
     fields = {"format_version": FORMAT_VERSION, "inherits": inherits, "crc": _crc(inherits)}
     return json.dumps(fields).encode() + b"\n"
 
 
 def lineage(run_folder: Path, attempt: int, until: int = ENDLESS) -> list[Span]:
-    """The history as an attempt left it, up to a record's number."""
+    """The spans that make up an attempt's history, up to record number `until`."""
     spans: list[Span] = []
     for span in (*_inherited(journal_file(run_folder, attempt)), Span(attempt, ENDLESS)):
         if min(span.last, until) > (spans[-1].last if spans else 0):
@@ -53,7 +54,7 @@ def lineage(run_folder: Path, attempt: int, until: int = ENDLESS) -> list[Span]:
 
 
 def shared_length(one: list[Span], other: list[Span]) -> int:
-    """How many records two histories have in common before they part."""
+    """How many records two histories have in common before they diverge."""
     shared = 0
     for ours, theirs in zip(one, other, strict=False):
         if ours.attempt != theirs.attempt:

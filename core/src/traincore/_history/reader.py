@@ -1,4 +1,4 @@
-"""Reading a run's history, while it is being written too."""
+"""Reads a run's history. It is safe to do so while the run is writing it."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,8 @@ from traincore._utils.messages import warn
 def history(path: str | os.PathLike[str], *, attempt: int | None = None) -> list[Record]:
     """Return a run's records, in order and without their media.
 
-    With `attempt`, return the history as that attempt left it, with what a resume later cut.
+    With `attempt`, return the history as that attempt left it, including the records that a later
+    resume superseded.
     """
     return list(iter_history(path, attempt=attempt))
 
@@ -29,9 +30,9 @@ def iter_history(
     until: int | None = None,
     skip_train: bool = False,
 ) -> Iterator[Record]:
-    """Like `history`, in constant memory, for the numbers above `after` and up to `until`.
+    """Like `history`, but in constant memory, for record numbers above `after` and up to `until`.
 
-    `skip_train` leaves out the records of steps, which is far quicker than reading past them.
+    `skip_train` leaves out the `train` records, which is far quicker than filtering afterwards.
     """
     folder = Path(path)
     latest = latest_attempt(folder)
@@ -44,7 +45,7 @@ def iter_history(
 
 
 class JournalReader:
-    """Reads ranges of one history. A range costs the same wherever it begins."""
+    """Reads ranges of records from one history, without reading the records before them."""
 
     def __init__(self, run_folder: Path, spans: list[Span], skip_train: bool = False) -> None:
         self._skip_train = skip_train
@@ -76,7 +77,8 @@ class JournalReader:
                     after = final
                 if after >= last:
                     return
-        if Span(attempt, ENDLESS) not in self._spans:  # else the rest is a torn or growing tail
+        # The newest attempt's file may be still growing, or cut short by a kill. That is no loss.
+        if Span(attempt, ENDLESS) not in self._spans:
             _report_loss(path, after, last)
 
 

@@ -1,4 +1,4 @@
-"""Appending to one attempt's journal file."""
+"""Writes one attempt's journal file."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,11 @@ from traincore._utils.files import sync_folder, write_atomically
 
 
 class JournalWriter:
+    """Creates the file, and appends a frame for each batch of records."""
+
     def __init__(self, run_folder: Path, attempt: int, inherits: list[Span]) -> None:
         self._path = journal_file(run_folder, attempt)
-        with self._naming_failures():
+        with self._as_history_error():
             self._path.parent.mkdir(exist_ok=True)
             write_atomically(self._path, header(inherits))
             sync_folder(run_folder)
@@ -23,23 +25,23 @@ class JournalWriter:
 
     def append(self, records: Sequence[Record]) -> None:
         unwritten = memoryview(frames.encode(records))
-        with self._naming_failures():
+        with self._as_history_error():
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
 
     def sync(self) -> None:
-        with self._naming_failures():
+        with self._as_history_error():
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
 
     @contextmanager
-    def _naming_failures(self) -> Iterator[None]:
+    def _as_history_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise HistoryError(
                 f"Cannot write the history to {self._path}: {error}. "
-                "Mend that and start again: the run resumes from its newest checkpoint."
+                "Fix that and start again: the run resumes from its newest checkpoint."
             ) from error

@@ -1,7 +1,7 @@
-"""The logged values that are not numbers.
+"""The logged values that are not numbers: images, audio, histograms, text and tables.
 
-Each is captured when it is made, so the loop may go on changing its source. Converting and
-encoding wait until a sink asks, and never raise: a sink could do nothing about it.
+Each copies its data when it is made, so the loop may go on changing the source. Bad input raises
+at that point. Converting and encoding happen when a sink first asks, and never raise.
 """
 
 from traincore._media.audio import Audio

@@ -9,21 +9,22 @@ import numpy as np
 
 from traincore._media.capture import Array, capture
 from traincore._media.lazy import Lazy
-from traincore._media.scale import Scale, ValueRange
+from traincore._media.scale import Quantizer, ValueRange
 from traincore._media.text import Captioned
 from traincore._types.errors import LogError
 
 Layout = Literal["T", "CT", "TC"]
 
 _MAX_SAMPLE_RATE = 1_000_000
-_SCALE = Scale("Audio", np.int16, usual=(-1, 1))
+_QUANTIZER = Quantizer("Audio", np.int16, default_range=(-1, 1))
 
 
 class Audio(Captioned):
     """A mono or stereo clip, from a tensor or an array.
 
-    `layout` names the axes, channels and time, where the shape does not tell. `value_range` gives
-    the values of full swing, or is `"auto"`; by default they are -1 and 1, or the limits of int16.
+    `layout` names the axes (C for channels, T for time) where the shape is ambiguous.
+    `value_range` is the lowest and highest amplitude, or `"auto"`. By default it is -1 and 1, or
+    the limits of int16.
     """
 
     def __init__(
@@ -38,16 +39,19 @@ class Audio(Captioned):
         super().__init__(caption)
         self._sample_rate = rate = _checked_rate(sample_rate)
         captured = capture("Audio", samples)
-        axes = _settle_layout(captured.unfilled.shape, layout)
-        settled = _SCALE.settle(captured, value_range)
-        self._shape: tuple[int, ...] = _as_frames(captured.unfilled, axes).shape
-        self._nbytes += captured.unfilled.nbytes
+        axes = _infer_layout(captured.buffer.shape, layout)
+        checked_range = _QUANTIZER.check_range(captured, value_range)
+        self._shape: tuple[int, ...] = _as_frames(captured.buffer, axes).shape
+        self._nbytes += captured.buffer.nbytes
         self._wav = Lazy(
-            lambda: _encode_wav(_as_frames(_SCALE.apply(captured.values(), settled), axes), rate)
+            lambda: _encode_wav(
+                _as_frames(_QUANTIZER.apply(captured.values(), checked_range), axes), rate
+            )
         )
 
     @property
     def sample_rate(self) -> int:
+        """In hertz."""
         return self._sample_rate
 
     @property
@@ -57,9 +61,11 @@ class Audio(Captioned):
 
     @property
     def channels(self) -> int:
+        """1 for mono, 2 for stereo."""
         return self._shape[1]
 
     def wav(self) -> bytes:
+        """The clip as a 16-bit WAV file."""
         return self._wav()
 
     def __repr__(self) -> str:
@@ -75,7 +81,7 @@ def _checked_rate(rate: Any) -> int:
     return int(float(rate))
 
 
-def _settle_layout(shape: tuple[int, ...], layout: str | None) -> str:
+def _infer_layout(shape: tuple[int, ...], layout: str | None) -> str:
     if 0 in shape:
         raise LogError(f"Audio of shape {shape} has no samples.")
     fitting = [

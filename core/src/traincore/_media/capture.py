@@ -1,4 +1,4 @@
-"""Taking a private copy of a tensor or array, without waiting for a CUDA device."""
+"""Copies a tensor or array to host memory, without waiting for a CUDA device."""
 
 import sys
 from dataclasses import dataclass
@@ -27,20 +27,22 @@ def is_instance(value: object, module: str, class_name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Capture:
-    """Real numbers in host memory. Their shape and type are known at once, their values later."""
+class HostCopy:
+    """A copy of a tensor or array in host memory, which may still be in progress."""
 
-    unfilled: Array
-    arrival: Any = None
-    """The CUDA event that marks the end of the copy, if it was left running."""
+    buffer: Array
+    """Use it for the shape and the dtype only. Its contents are valid once `values` returns."""
+    copy_done: Any = None
+    """The CUDA event that marks the end of the copy, or None if the copy is complete."""
 
     def values(self) -> Array:
-        if self.arrival is not None:
-            self.arrival.synchronize()
-        return self.unfilled
+        """Wait for the copy, and return it."""
+        if self.copy_done is not None:
+            self.copy_done.synchronize()
+        return self.buffer
 
 
-def capture(kind: str, data: Any) -> Capture:
+def capture(kind: str, data: Any) -> HostCopy:
     try:
         if _is_tensor(data):
             return _copy_tensor(kind, data)
@@ -62,7 +64,7 @@ def _is_tensor(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
 
 
-def _copy_array(kind: str, data: Any) -> Capture:
+def _copy_array(kind: str, data: Any) -> HostCopy:
     array = np.asarray(data)
     if array.dtype.kind not in "buif":
         raise LogError(
@@ -70,10 +72,10 @@ def _copy_array(kind: str, data: Any) -> Capture:
             f"but got a {type(data).__name__} of {array.dtype.name}."
         )
     check_size(kind, array.nbytes)
-    return Capture(array.copy())
+    return HostCopy(array.copy())
 
 
-def _copy_tensor(kind: str, tensor: Any) -> Capture:
+def _copy_tensor(kind: str, tensor: Any) -> HostCopy:
     torch = sys.modules["torch"]
     if tensor.is_complex():
         raise LogError(f"{kind} needs real numbers, but got {tensor.dtype}. Pass its abs().")
@@ -83,9 +85,9 @@ def _copy_tensor(kind: str, tensor: Any) -> Capture:
     check_size(kind, tensor.numel() * dtype.itemsize)
     tensor = tensor.detach().to_dense()
     if not tensor.is_cuda:
-        return Capture(tensor.to("cpu", dtype, copy=True).numpy())
-    # The copy takes its turn in the stream, so it sees the values as they are at this call.
+        return HostCopy(tensor.to("cpu", dtype, copy=True).numpy())
+    # The copy is queued on the current stream, so it sees the values as they are at this call.
     pinned = tensor.to(dtype).contiguous().to("cpu", non_blocking=True)
-    arrival = torch.cuda.Event(blocking=True)  # or the waiting thread would spin
-    arrival.record(torch.cuda.current_stream(tensor.device))
-    return Capture(pinned.numpy(), arrival)
+    copy_done = torch.cuda.Event(blocking=True)  # so that waiting for it does not spin
+    copy_done.record(torch.cuda.current_stream(tensor.device))
+    return HostCopy(pinned.numpy(), copy_done)

@@ -15,10 +15,10 @@ _MAX_BINS = 512  # the most that W&B takes
 
 
 class Buckets(NamedTuple):
-    """A summary of the finite values. With none of them, all but `edges` are zero."""
+    """A summary of the finite values. If there are none, every field but `edges` is zero."""
 
     edges: tuple[float, ...]
-    """Rising, and one more than `counts`. The last bucket includes its right edge."""
+    """Ascending, with one more item than `counts`. The last bucket includes its right edge."""
     counts: tuple[int, ...]
     min: float
     max: float
@@ -35,10 +35,11 @@ class Histogram(Media):
         if not isinstance(bins, int | np.integer) or not 1 <= bins <= _MAX_BINS:
             raise LogError(f"bins must be a whole number from 1 to {_MAX_BINS}, not {bins!r:.100}.")
         captured = capture("Histogram", values)
-        self._size, self._nbytes = captured.unfilled.size, captured.unfilled.nbytes
+        self._size, self._nbytes = captured.buffer.size, captured.buffer.nbytes
         self._buckets = Lazy(lambda: _count(captured.values(), int(bins)))
 
     def buckets(self) -> Buckets:
+        """A named tuple of `edges`, `counts`, `min`, `max`, `total`, `sum` and `sum_squares`."""
         return self._buckets()
 
     @property
@@ -67,7 +68,7 @@ def _count(values: Array, bins: int) -> Buckets:
 
 
 def _edges(low: float, high: float, bins: int) -> Array:
-    """Unlike NumPy's own, these exist for a range that is very narrow or very wide."""
+    """Evenly spaced edges. NumPy's own fail on a range that is very narrow or very wide."""
     narrowest = 16 * bins * math.ulp(max(-low, high))
     if high - low < narrowest:
         margin, largest = max(0.5, narrowest), sys.float_info.max

@@ -1,4 +1,4 @@
-"""Pictures, from whatever a training script has at hand."""
+"""Images from tensors, arrays, PIL images and Matplotlib figures."""
 
 import math
 from importlib import import_module
@@ -9,7 +9,7 @@ import numpy as np
 from traincore._media.capture import Array, capture, check_size, is_instance
 from traincore._media.lazy import Lazy
 from traincore._media.png import encode_png
-from traincore._media.scale import Scale, ValueRange
+from traincore._media.scale import Quantizer, ValueRange
 from traincore._media.text import Captioned
 from traincore._types.errors import LogError
 
@@ -17,14 +17,14 @@ Layout = Literal["HW", "CHW", "HWC", "NHW", "NCHW", "NHWC"]
 
 _CHANNELS = (1, 3, 4)
 _GAP = 2  # pixels between the tiles of a grid
-_SCALE = Scale("Image", np.uint8, usual=(0, 1))
+_QUANTIZER = Quantizer("Image", np.uint8, default_range=(0, 1))
 
 
 class Image(Captioned):
     """A grey, RGB or RGBA picture, or a batch of them, which becomes a grid.
 
     `data` is a tensor, an array, a PIL image, a Matplotlib figure, or a list of one of these.
-    `layout` names its axes, where the shape does not tell. `value_range` gives the values of black
+    `layout` names its axes where the shape is ambiguous. `value_range` gives the values of black
     and white, or is `"auto"`; by default they are 0 and 1, or 0 and 255 for uint8.
     """
 
@@ -39,22 +39,24 @@ class Image(Captioned):
         super().__init__(caption)
         data, known_layout = _rasterize(data)
         captured = capture("Image", data)
-        axes = _settle_layout(captured.unfilled.shape, known_layout or layout)
-        settled = _SCALE.settle(captured, value_range)
-        self._shape = _grid_shape(*_as_batch(captured.unfilled, axes).shape)
-        self._nbytes += max(captured.unfilled.nbytes, math.prod(self._shape))
+        axes = _infer_layout(captured.buffer.shape, known_layout or layout)
+        checked_range = _QUANTIZER.check_range(captured, value_range)
+        self._shape = _grid_shape(*_as_batch(captured.buffer, axes).shape)
+        self._nbytes += max(captured.buffer.nbytes, math.prod(self._shape))
         check_size("Image", math.prod(self._shape))
         self._pixels = pixels = Lazy(
-            lambda: _grid(_as_batch(_SCALE.apply(captured.values(), settled), axes))
+            lambda: _grid(_as_batch(_QUANTIZER.apply(captured.values(), checked_range), axes))
         )
         self._png = Lazy(lambda: encode_png(pixels()))
 
     @property
     def height(self) -> int:
+        """In pixels. For a batch, that of the whole grid."""
         return self._shape[0]
 
     @property
     def width(self) -> int:
+        """In pixels. For a batch, that of the whole grid."""
         return self._shape[1]
 
     @property
@@ -67,6 +69,7 @@ class Image(Captioned):
         return self._pixels()
 
     def png(self) -> bytes:
+        """The image as a PNG file."""
         return self._png()
 
     def __repr__(self) -> str:
@@ -102,7 +105,7 @@ def _picture_pixels(picture: Any) -> Array:
 
 
 def _draw(figure: Any) -> Array:
-    """Drawn at the call: a figure is cheaper to draw than to copy, and is not thread-safe."""
+    """Draw the figure now: that is cheaper than copying it, and figures are not thread-safe."""
     check_size("Image", int(figure.bbox.width * figure.bbox.height) * 4)
     own_canvas = figure.canvas
     try:
@@ -113,7 +116,7 @@ def _draw(figure: Any) -> Array:
         figure.set_canvas(own_canvas)
 
 
-def _settle_layout(shape: tuple[int, ...], layout: str | None) -> str:
+def _infer_layout(shape: tuple[int, ...], layout: str | None) -> str:
     if layout is not None and layout not in get_args(Layout):
         raise LogError(f"layout must be one of {', '.join(get_args(Layout))}, not {layout!r}.")
     if 0 in shape:
@@ -123,7 +126,7 @@ def _settle_layout(shape: tuple[int, ...], layout: str | None) -> str:
         for axes in get_args(Layout)
         if len(axes) == len(shape) and ("C" not in axes or shape[axes.index("C")] in _CHANNELS)
     ]
-    # NHW is never guessed: a last batch of three grey pictures would turn into one in colour.
+    # NHW is never inferred: a batch of three grey images would look like one CHW image in colour.
     likely = [axes for axes in fitting if (axes == layout if layout else axes != "NHW")]
     if len(likely) == 1:
         return str(likely[0])

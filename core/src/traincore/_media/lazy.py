@@ -1,4 +1,4 @@
-"""Work that is put off until a sink asks, and done once however many ask."""
+"""A value that is computed once, when the first sink asks for it."""
 
 from collections.abc import Callable
 from threading import Lock
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Lazy(Generic[T]):
-    """Lets go of the function once it has run, and with it of the data that it holds."""
+    """Caches a function's result, and then drops the function to free the data that it holds."""
 
     _result: T
 

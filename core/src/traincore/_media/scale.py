@@ -1,4 +1,4 @@
-"""Mapping captured numbers onto the whole range of a pixel or of an audio sample."""
+"""Scales numbers to the integer range of a pixel or an audio sample."""
 
 import math
 from dataclasses import dataclass
@@ -6,50 +6,53 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from traincore._media.capture import Array, Capture
+from traincore._media.capture import Array, HostCopy
 from traincore._types.errors import LogError
 from traincore._utils.messages import WarnOnce
 
 Range: TypeAlias = tuple[float, float]
 ValueRange: TypeAlias = Range | Literal["auto"] | None
 
-_SLACK = 0.01  # resizing and half precision overshoot a little
+_TOLERANCE = 0.01  # resizing and half precision overshoot a little
 _warnings = WarnOnce()
 
 
 @dataclass(frozen=True)
-class Scale:
+class Quantizer:
+    """Maps a range of values onto the whole range of an integer dtype."""
+
     kind: str
+    """The media class, for messages."""
     dtype: type[np.integer[Any]]
-    """What the numbers become. Those that have this type already need no range."""
-    usual: Range
+    """The output dtype. Input that has it already needs no `value_range`."""
+    default_range: Range
     """The range that floats are taken to have."""
 
-    def settle(self, data: Capture, value_range: Any) -> ValueRange:
-        """Check the range, at the call. None is left only for values still on their way."""
+    def check_range(self, data: HostCopy, value_range: Any) -> ValueRange:
+        """Return the range to use, or None if that depends on values still on a CUDA device."""
         if isinstance(value_range, str) and value_range == "auto":
             return "auto"
         if value_range is not None:
             return _checked(value_range)
-        dtype, limits = data.unfilled.dtype, np.iinfo(self.dtype)
+        dtype, limits = data.buffer.dtype, np.iinfo(self.dtype)
         if dtype == self.dtype:
             return limits.min, limits.max
         if dtype.kind in "iu":
             raise LogError(self._unclear(f"its type is {dtype}, not float or {limits.dtype}"))
-        if data.arrival is not None:
+        if data.copy_done is not None:
             return None
-        if complaint := self._complaint(data.values()):
-            raise LogError(complaint)
-        return self.usual
+        if problem := self._range_problem(data.values()):
+            raise LogError(problem)
+        return self.default_range
 
     def apply(self, values: Array, value_range: ValueRange) -> Array:
-        """Scale and clip. NaN becomes zero: black, or silence."""
+        """Quantizer and clip. NaN becomes zero: black, or silence."""
         limits = np.iinfo(self.dtype)
         if values.dtype == self.dtype and value_range == (limits.min, limits.max):
             return values
         low, high = self._bounds(values, value_range)
         with np.errstate(all="ignore"):
-            # Halves, so that no difference overflows.
+            # Everything is halved first, so that no difference overflows.
             scaled = values.astype(np.float64) / 2
             scaled -= low / 2
             scaled /= high / 2 - low / 2
@@ -62,19 +65,21 @@ class Scale:
         if isinstance(value_range, tuple):
             return value_range
         if value_range is None:
-            if not (complaint := self._complaint(values)):
-                return self.usual
-            _warnings.warn(self.kind, f"{complaint} Using 'auto' for now.")
-        low, high = _extent(values)
-        if self.usual[0] < 0:  # a signed signal keeps its zero
+            if not (problem := self._range_problem(values)):
+                return self.default_range
+            _warnings.warn(self.kind, f"{problem} Using 'auto' for now.")
+        low, high = _finite_min_max(values)
+        if self.default_range[0] < 0:  # a signed signal keeps its zero
             return -max(-low, high), max(-low, high)
         return low, high
 
-    def _complaint(self, values: Array) -> str | None:
-        low, high = _extent(values)
-        if self.usual[0] - _SLACK <= low and high <= self.usual[1] + _SLACK:
+    def _range_problem(self, values: Array) -> str | None:
+        low, high = _finite_min_max(values)
+        if self.default_range[0] - _TOLERANCE <= low and high <= self.default_range[1] + _TOLERANCE:
             return None
-        return self._unclear(f"its values run from {low:.4g} to {high:.4g}, outside {self.usual}")
+        return self._unclear(
+            f"its values run from {low:.4g} to {high:.4g}, outside {self.default_range}"
+        )
 
     def _unclear(self, why: str) -> str:
         return (
@@ -83,7 +88,7 @@ class Scale:
         )
 
 
-def _extent(values: Array) -> Range:
+def _finite_min_max(values: Array) -> Range:
     """The least and the greatest finite value."""
     low, high = float(values.min()), float(values.max())
     if math.isfinite(low) and math.isfinite(high):

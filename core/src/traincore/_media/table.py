@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from traincore._media.capture import check_size, is_instance
 from traincore._media.lazy import Lazy
-from traincore._media.text import shown
+from traincore._media.text import safe_text
 from traincore._types.errors import LogError
 from traincore._types.records import Media
 
@@ -17,8 +17,8 @@ Row: TypeAlias = tuple[Cell, ...]
 class Table(Media):
     """A table, from rows, from dicts, from a dict of columns, or from a pandas DataFrame.
 
-    `columns` names the cells of plain rows, and chooses among those that have names already.
-    A cell that is no number, text or None becomes text.
+    `columns` gives the names if the rows are plain sequences, and otherwise selects among the named
+    columns. A cell that is not a number, a string or None becomes a string.
     """
 
     def __init__(self, rows: Any, *, columns: Iterable[str] | None = None) -> None:
@@ -31,14 +31,16 @@ class Table(Media):
         names = _distinct(_column_names(columns, own_names, captured))
         cells = [_in_order(row, names, number) for number, row in enumerate(captured)]
         self._columns = tuple(map(str, names))
-        self._rows = Lazy(lambda: tuple(tuple(map(_shown_cell, row)) for row in cells))
+        self._rows = Lazy(lambda: tuple(tuple(map(_safe_cell, row)) for row in cells))
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(map(shown, self._columns))
+        """The columns' names, with secrets hidden."""
+        return tuple(map(safe_text, self._columns))
 
     @property
     def rows(self) -> tuple[Row, ...]:
+        """Each row's cells in the order of `columns`, with secrets hidden."""
         return self._rows()
 
     @property
@@ -55,8 +57,8 @@ class Table(Media):
         return dict(zip(row, cells, strict=True)) if isinstance(row, Mapping) else cells
 
 
-def _unwrapped(value: Any) -> Any:
-    """A tensor or array as Python's own values, after one wait for its device."""
+def _as_python(value: Any) -> Any:
+    """A tensor or array as Python lists and numbers. This waits for its device."""
     if not hasattr(value, "tolist"):
         return value
     check_size("Table", getattr(value, "nbytes", 0))
@@ -64,7 +66,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _items(values: Any, what: str) -> Iterable[Any]:
-    items = _unwrapped(values)
+    items = _as_python(values)
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise LogError(f"A Table's {what} must be a list or tuple, not a {type(items).__name__}.")
     return items
@@ -107,9 +109,9 @@ def _in_order(row: dict[Any, Cell] | Row, names: list[Any], number: int) -> Row:
 def _cell(value: Any) -> Cell:
     if isinstance(value, Media):
         raise LogError(f"A Table's cell cannot hold {type(value).__name__}. Log that by itself.")
-    value = _unwrapped(value)
+    value = _as_python(value)
     return value if value is None or type(value) in (bool, int, float) else str(value)
 
 
-def _shown_cell(cell: Cell) -> Cell:
-    return shown(cell) if isinstance(cell, str) else cell
+def _safe_cell(cell: Cell) -> Cell:
+    return safe_text(cell) if isinstance(cell, str) else cell

@@ -1,4 +1,7 @@
-"""Text, alone or as a caption. Secrets are hidden on reading, so those learnt later are too."""
+"""Text, alone or as a caption.
+
+Secrets are hidden when the text is read, so a secret that becomes known later is hidden too.
+"""
 
 import sys
 
@@ -8,8 +11,8 @@ from traincore._types.records import Media
 from traincore._utils.messages import redact
 
 
-def shown(text: str) -> str:
-    """The text with no secret, and no lone surrogate for an encoder to choke on."""
+def safe_text(text: str) -> str:
+    """The text with secrets hidden, and with lone surrogates escaped so that it can be encoded."""
     return redact(text).encode(errors="backslashreplace").decode()
 
 
@@ -28,7 +31,8 @@ class Text(Media):
 
     @property
     def text(self) -> str:
-        return shown(self._text)
+        """The text, with secrets hidden."""
+        return safe_text(self._text)
 
     @property
     def nbytes(self) -> int:
@@ -47,7 +51,8 @@ class Captioned(Media):
 
     @property
     def caption(self) -> str | None:
-        return None if self._caption is None else shown(self._caption)
+        """The caption, with secrets hidden."""
+        return None if self._caption is None else safe_text(self._caption)
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,7 @@
-"""Ready-made loops. They drive a `Run` only through what it offers to any loop."""
+"""Ready-made loops: `fit`, `evaluate`, `predict` and `measure_latency`, and `seed`.
+
+They use only the public methods of `Run`, so a user's own loop can do all that they do.
+"""
 
 from traincore._recipes.evaluation import evaluate
 from traincore._recipes.latency import Latency, measure_latency

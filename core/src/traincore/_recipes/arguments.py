@@ -36,7 +36,7 @@ def check_loader(name: str, loader: Any) -> None:
     if not hasattr(loader, "__getitem__"):
         check_kind(name, loader, Iterable, "an iterable of batches")
     is_empty = False
-    if isinstance(loader, DataLoader | Sequence):  # others may say 0 for "unknown"
+    if isinstance(loader, DataLoader | Sequence):  # other loaders may give 0 for an unknown length
         with suppress(TypeError):
             is_empty = len(loader) == 0
     if is_empty:
@@ -44,6 +44,7 @@ def check_loader(name: str, loader: Any) -> None:
 
 
 def no_batches(name: str) -> ConfigError:
+    """The error for a loader that turned out to be empty."""
     return ConfigError(
         f"{name} gave no batches. Check that its dataset has samples, a whole batch of them if "
         "drop_last is set, and that it is not an iterator that was used up."

@@ -4,21 +4,23 @@ import copy
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from traincore._recipes.models import distributed_in, is_sharded, layers_of
+from traincore._recipes.models import ddp_wrapper_of, is_sharded, unwrap
 from traincore._types.errors import ConfigError
 
 
-class MovingAverage:
-    """`module` is a copy of the bare model, so what is saved of it loads into any such model.
+class WeightAverage:
+    """Keeps the average in `module`, a copy of the unwrapped model.
 
-    torch's `AveragedModel` would add a prefix and a counter to the keys.
+    Its `state_dict` therefore loads into the model itself. torch's `AveragedModel` would add a
+    prefix to the keys, and a counter.
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self._source = layers_of(model)[-1]
-        self._distributed = distributed_in(model)
-        self._decay = decay
+        self._source = unwrap(model)[-1]
+        self._ddp = ddp_wrapper_of(model)
+        self._update_parameters = get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]
         if is_sharded(model):
             raise ConfigError(
                 "average_decay needs a model that can be copied, but this one is sharded. "
@@ -35,19 +37,19 @@ class MovingAverage:
     @torch.no_grad()
     def update(self) -> None:
         pairs = zip(self.module.parameters(), self._source.parameters(), strict=True)
-        averages, weights = zip(*(pair for pair in pairs if _is_inexact(pair[0])), strict=True)
-        torch._foreach_lerp_(averages, weights, 1 - self._decay)
+        averages, weights = zip(*(pair for pair in pairs if _is_floating(pair[0])), strict=True)
+        self._update_parameters(averages, weights, None)
         for ours, theirs in zip(self.module.buffers(), self._source.buffers(), strict=True):
             ours.copy_(theirs)
 
     def for_evaluation(self) -> nn.Module:
-        """Every rank takes the buffers of rank 0, which are the ones that get saved."""
-        if self._distributed is not None and self._distributed.broadcast_buffers:
+        """Return `module`. Under DDP it first gets rank 0's buffers, which are the saved ones."""
+        if self._ddp is not None and self._ddp.broadcast_buffers:
             for buffer in self.module.buffers():
-                group = self._distributed.process_group
+                group = self._ddp.process_group
                 torch.distributed.broadcast(buffer, group=group, group_src=0)
         return self.module
 
 
-def _is_inexact(tensor: torch.Tensor) -> bool:
+def _is_floating(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()  # quantized weights are frozen

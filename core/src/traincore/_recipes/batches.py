@@ -1,4 +1,4 @@
-"""Batches of any nesting: mapping their tensors, and finding their size."""
+"""Moves a batch of nested containers to a device, and finds how many samples it holds."""
 
 import copy
 import dataclasses
@@ -9,16 +9,16 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 
-def moved(batch: Any, device: torch.device) -> Any:
-    """The same batch, with all that has a `to` method on the device."""
+def to_device(batch: Any, device: torch.device) -> Any:
+    """The batch, with every member that has a `to` method moved to the device."""
     if isinstance(batch, torch.Tensor):
         return batch.to(device, non_blocking=device.type == "cuda" and batch.is_cpu)
     if callable(getattr(batch, "to", None)):
         return batch.to(device)
-    return _map_members(lambda member: moved(member, device), batch)
+    return _map_members(lambda member: to_device(member, device), batch)
 
 
-def sizes_in(batch: Any) -> Iterator[int]:
+def batch_sizes(batch: Any) -> Iterator[int]:
     """How many samples each part of the batch seems to hold."""
     if isinstance(batch, PackedSequence):
         yield int(batch.batch_sizes[0])
@@ -31,7 +31,7 @@ def sizes_in(batch: Any) -> Iterator[int]:
         yield len(batch)
     else:
         for member in _members(batch):
-            yield from sizes_in(member)
+            yield from batch_sizes(member)
 
 
 def _is_one_value(item: object) -> bool:
@@ -52,21 +52,21 @@ def _fields(batch: Any) -> dict[str, Any]:
 
 
 def _map_members(function: Callable[[Any], Any], batch: Any) -> Any:
-    """A new container of the same type. The loader may yield the old one again."""
+    """Map into a new container of the same type, because the loader may reuse the old one."""
     if isinstance(batch, Mapping):
         mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
         for key, value in batch.items():
             mapping[key] = function(value)
         return mapping
     if isinstance(batch, list | tuple):
-        return like(batch, [function(item) for item in batch])
+        return same_sequence_type(batch, [function(item) for item in batch])
     if fields := _fields(batch):
         batch = copy.copy(batch)
         for name, value in fields.items():
-            object.__setattr__(batch, name, function(value))  # it may be frozen
+            object.__setattr__(batch, name, function(value))  # the dataclass may be frozen
     return batch
 
 
-def like(sequence: Any, items: list[Any]) -> Any:
+def same_sequence_type(sequence: Any, items: list[Any]) -> Any:
     """The items as a list, tuple or named tuple of the sequence's type."""
     return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)

@@ -8,15 +8,15 @@ from torch import nn
 
 from traincore._metrics.metric_objects import numbers_of
 from traincore._recipes.arguments import check_loader, check_run, no_batches
+from traincore._recipes.loss import LossFunction, LossRunner
 from traincore._recipes.models import Device, Placement, Precision, evaluating
-from traincore._recipes.scoring import LossFunction, Scorer
 from traincore._run.run import Run
 from traincore._types.records import Media
 from traincore._values.means import Means, means_of
 from traincore._values.numbers import is_metric_object, resolve_all, take_number, take_weight
 
-# `run.metrics` would also give what only an earlier pass of the same name logged.
-_latest_pass: WeakKeyDictionary[Run, dict[str, float]] = WeakKeyDictionary()
+# Each run's latest evaluation. `run.metrics` will not do: it also holds older passes' metrics.
+_latest_results: WeakKeyDictionary[Run, dict[str, float]] = WeakKeyDictionary()
 
 
 def evaluate(
@@ -38,39 +38,40 @@ def evaluate(
     check_loader("loader", loader)
     placement = Placement(model, device, precision)
     if run is None:
-        tally = Tally()
-        if not _score_all(Scorer(tally, loss_fn, metrics, placement), model, loader):
+        log = StandaloneLog()
+        if not _run_batches(LossRunner(log, loss_fn, metrics, placement), model, loader):
             raise no_batches("loader")
-        return tally.results()
+        return log.results()
     check_run(run)
-    if run not in _latest_pass:  # a hook stays for the whole run
-        _latest_pass[run] = {}
-        run.on("evaluation_end")(_note_pass)
-    evaluate_in(run, name, Scorer(run, loss_fn, metrics, placement), model, loader)
-    return _latest_pass[run]
+    if run not in _latest_results:  # a hook cannot be removed, so each run gets only one
+        _latest_results[run] = {}
+        run.on("evaluation_end")(_remember_results)
+    evaluate_in(run, name, LossRunner(run, loss_fn, metrics, placement), model, loader)
+    return _latest_results[run]
 
 
-def evaluate_in(run: Run, name: str, scorer: Scorer, model: nn.Module, loader: Any) -> None:
-    if not _score_all(scorer, model, run.evaluate(loader, name)):
+def evaluate_in(run: Run, name: str, runner: LossRunner, model: nn.Module, loader: Any) -> None:
+    """Run one evaluation pass of the run over the loader."""
+    if not _run_batches(runner, model, run.evaluate(loader, name)):
         raise no_batches(f"The loader of {name!r}")
 
 
-def _note_pass(run: Run, metrics: Mapping[str, float]) -> None:
-    _latest_pass[run] = {name.partition("/")[2]: value for name, value in metrics.items()}
+def _remember_results(run: Run, metrics: Mapping[str, float]) -> None:
+    _latest_results[run] = {name.partition("/")[2]: value for name, value in metrics.items()}
 
 
-def _score_all(scorer: Scorer, model: nn.Module, batches: Iterable[Any]) -> int:
-    """Returns the number of batches."""
+def _run_batches(runner: LossRunner, model: nn.Module, batches: Iterable[Any]) -> int:
+    """Call `loss_fn` on every batch in evaluation mode, and return the number of batches."""
     count = 0
     with evaluating(model):
         for batch in batches:
-            scorer.score(model, batch)
+            runner.compute_loss(model, batch)
             count += 1
     return count
 
 
-class Tally:
-    """Takes the place of a run: it keeps the same weighted means, and drops media."""
+class StandaloneLog:
+    """Is logged to when `evaluate` has no run. It keeps a run's weighted means, and drops media."""
 
     def __init__(self) -> None:
         self.outputs: dict[str, Any] = {}
@@ -90,6 +91,6 @@ class Tally:
         results = means_of(self._means.totals())
         for name, metric in self._metrics.items():
             results |= resolve_all(numbers_of(name, metric.compute()))
-        for metric in self._metrics.values():  # only now, as one may have several names
+        for metric in self._metrics.values():  # after all computes: one object may have two names
             metric.reset()
         return results

@@ -21,20 +21,23 @@ class Latency:
     """The time that each measured call took. All times are in seconds."""
 
     seconds: tuple[float, ...]
+    """The time of each call after the warm-up, in order."""
     limit: float | None = None
+    """The `limit` that `measure_latency` was given."""
 
     @property
     def mean(self) -> float:
+        """The mean time of a call."""
         return fmean(self.seconds)
 
     @property
     def share_under_limit(self) -> float | None:
-        """From 0 to 1: the calls that took no longer than `limit`. None without a limit."""
+        """The share of calls, from 0 to 1, that took at most `limit`. None without a limit."""
         limit = self.limit
         return None if limit is None else fmean(each <= limit for each in self.seconds)
 
     def percentile(self, percent: float) -> float:
-        """From 0, the fastest call, to 100, the slowest. It interpolates between calls."""
+        """The time at a percentile from 0 (the fastest call) to 100 (the slowest), interpolated."""
         return float(np.percentile(self.seconds, percent))
 
     def __repr__(self) -> str:
@@ -60,8 +63,9 @@ def measure_latency(
 ) -> Latency:
     """Time `repeats` calls after `warmup` untimed ones, waiting for the device around each.
 
-    `inputs` and `forward` are as for `predict`. A loader's batches take turns. Loading a batch and
-    moving it to the device are not timed. With a `run`, the figures are logged under `name`.
+    `inputs` and `forward` are as for `predict`. A loader's batches are used in turn. Loading a
+    batch and moving it to the device are not timed. With a `run`, the figures are logged under
+    `name`.
     """
     check_count("repeats", repeats)
     check_count("warmup", warmup, least=0)
@@ -76,10 +80,10 @@ def measure_latency(
         for batch in islice(cycle(inputs if is_loader(inputs) else [inputs]), warmup + repeats):
             batch = placement.move(batch)
             with placement.autocast():
-                _wait_for(placement.device)
+                _synchronize(placement.device)
                 start = perf_counter()
                 forward(model, batch)
-                _wait_for(placement.device)
+                _synchronize(placement.device)
                 seconds.append(perf_counter() - start)
     if not seconds:
         raise no_batches("inputs")
@@ -94,6 +98,6 @@ def _times(latency: Latency) -> dict[str, float]:
     return {"mean": latency.mean} | {f"p{n}": latency.percentile(n) for n in (50, 90, 95, 99)}
 
 
-def _wait_for(device: torch.device) -> None:
+def _synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

@@ -1,4 +1,4 @@
-"""What `fit` goes through: the user's loaders, or a dry run's stand-ins for them."""
+"""The loaders and counts that `fit` trains with, and the shorter ones of a dry run."""
 
 import copy
 from collections.abc import Iterator
@@ -13,7 +13,9 @@ from traincore._types.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class TrainingPlan:
+    """The checked loaders, number of epochs and evaluation schedule of one call of `fit`."""
+
     train: Any
     val: Any
     epochs: int
@@ -34,7 +36,7 @@ class Plan:
             self._check_loader("val", self.val, is_reused=is_reused)
 
     def set_epoch(self, epoch: int) -> None:
-        """Tell whatever shuffles by the epoch's number, as a `DistributedSampler` does."""
+        """Call `set_epoch` on the loader, its dataset and its samplers, where they have one."""
         batch_sampler = getattr(self.train, "batch_sampler", None)
         samplers = (getattr(each, "sampler", None) for each in (self.train, batch_sampler))
         parts = (self.train, getattr(self.train, "dataset", None), batch_sampler, *samplers)
@@ -48,8 +50,10 @@ class Plan:
     def is_evaluated_after_epoch(self) -> bool:
         return self.val is not None and self.evaluate_every is None
 
-    def or_dry_run(self, run: Run, batches: int | None, overfit_steps: int | None) -> "Plan":
-        """This plan, or a dry run's if one is asked for. The run then saves no checkpoint."""
+    def or_dry_run(
+        self, run: Run, batches: int | None, overfit_steps: int | None
+    ) -> "TrainingPlan":
+        """Return a dry run's plan if one is asked for, or else this one. A dry run never saves."""
         if batches is not None and overfit_steps is not None:
             raise ConfigError("dry_batches and overfit_steps are two dry runs. Choose one.")
         if batches is not None:
@@ -62,8 +66,8 @@ class Plan:
             check_count("overfit_steps", overfit_steps)
             _forbid_saving(run, "overfit_steps")
             [batch] = _first("train", self.train, 1)
-            once = None if self.val is None else Repeated(batch, 1)
-            return _dry_plan(Repeated(batch, overfit_steps), once, accumulate=1)
+            once = None if self.val is None else RepeatedBatch(batch, 1)
+            return _dry_plan(RepeatedBatch(batch, overfit_steps), once, accumulate=1)
         return self
 
     @staticmethod
@@ -77,7 +81,9 @@ class Plan:
 
 
 @dataclass
-class Repeated:
+class RepeatedBatch:
+    """A loader that yields one batch a number of times, for `overfit_steps`."""
+
     batch: Any
     times: int
 
@@ -85,11 +91,12 @@ class Repeated:
         return self.times
 
     def __iter__(self) -> Iterator[Any]:
-        return (copy.deepcopy(self.batch) for _ in range(self.times))  # loss_fn may change it
+        # Each is a copy, because `loss_fn` may change its batch in place.
+        return (copy.deepcopy(self.batch) for _ in range(self.times))
 
 
-def _dry_plan(train: Any, val: Any, accumulate: int) -> Plan:
-    return Plan(
+def _dry_plan(train: Any, val: Any, accumulate: int) -> TrainingPlan:
+    return TrainingPlan(
         train=train, val=val, epochs=1, accumulate=accumulate, evaluate_every=None, is_dry=True
     )
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from traincore._media import Table
 from traincore._recipes.arguments import check_kind, check_run, no_batches
-from traincore._recipes.batches import like, moved
+from traincore._recipes.batches import same_sequence_type, to_device
 from traincore._recipes.models import Device, Placement, Precision, evaluating
 from traincore._run.run import Run
 from traincore._types.errors import ConfigError
@@ -39,7 +39,7 @@ def predict(
         forward: Called as `forward(model, batch)`. By default the model is called, with a tuple or
             list as its arguments, or a mapping as its keywords.
         run: Makes this a pass called `name`, with each output in `run.outputs["preds"]`, and
-            logs the number of predictions and a table of the first.
+            logs the number of predictions and a table of the first few.
     """
     forward = checked_forward(forward)
     placement = Placement(model, device, precision)
@@ -52,7 +52,7 @@ def predict(
         for batch in batches:
             with placement.autocast():
                 output = forward(model, placement.move(batch))
-            outputs.append(moved(output, torch.device("cpu")))
+            outputs.append(to_device(output, torch.device("cpu")))
             if run is not None:
                 run.outputs["preds"] = output
     if not outputs:
@@ -86,7 +86,7 @@ def _call(model: nn.Module, batch: Any) -> Any:
 
 
 def _joined(outputs: list[Any]) -> Any:
-    """The batches' outputs as one. Tensors that differ in shape become a list of their rows."""
+    """Concatenate the batches' outputs. Tensors that differ in shape become a list of rows."""
     first = outputs[0]
     if isinstance(first, torch.Tensor | np.ndarray):
         if odd := [output.shape for output in outputs if output.ndim != first.ndim]:
@@ -102,7 +102,9 @@ def _joined(outputs: list[Any]) -> Any:
     if isinstance(first, Mapping):
         return {key: _joined([output[key] for output in outputs]) for key in first}
     if isinstance(first, tuple):
-        return like(first, [_joined(list(column)) for column in zip(*outputs, strict=True)])
+        return same_sequence_type(
+            first, [_joined(list(column)) for column in zip(*outputs, strict=True)]
+        )
     if isinstance(first, list):
         return [item for output in outputs for item in output]
     return outputs

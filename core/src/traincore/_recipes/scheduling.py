@@ -1,27 +1,27 @@
-"""Stepping a learning-rate scheduler at the moment that the user chose."""
+"""Steps `fit`'s learning-rate scheduler."""
 
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from traincore._recipes.keeping import keep
+from traincore._recipes.run_state import add_to_state
 from traincore._run.run import Run
 from traincore._types.errors import ConfigError, suggest
 
 
-class Schedule:
-    """Steps a scheduler at the moment that `schedule_on` names."""
+class SchedulerStepper:
+    """Steps a scheduler after each step, evaluation or epoch, as `schedule_on` says."""
 
     def __init__(self, run: Run, scheduler: Any, on: str, *, has_val: bool) -> None:
         self._run = run
         self._scheduler = scheduler
-        self._moment, self._metric = _parse(scheduler, on, has_val)
+        self._event, self._metric = _parse(scheduler, on, has_val)
         if scheduler is not None:
-            keep(run, "scheduler", scheduler)
+            add_to_state(run, "scheduler", scheduler)
 
-    def after(self, moment: str) -> None:
-        """`moment` is `step`, `val` or `epoch`."""
-        if moment != self._moment:
+    def after(self, event: str) -> None:
+        """Step the scheduler if it is due after this event: `step`, `val` or `epoch`."""
+        if event != self._event:
             return
         if self._metric is None:
             self._scheduler.step()
@@ -36,7 +36,7 @@ class Schedule:
 
 
 def _parse(scheduler: Any, on: str, has_val: bool) -> tuple[str | None, str | None]:
-    """When to step, and on which metric."""
+    """The event after which to step, and the metric to pass to `step`, if any."""
     if scheduler is None:
         if on != "epoch":
             raise ConfigError(f"schedule_on={on!r} has no scheduler to step. Pass scheduler=.")

@@ -7,14 +7,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from traincore._recipes.arguments import check_kind, check_positive, check_run, no_batches
-from traincore._recipes.averaging import MovingAverage
+from traincore._recipes.averaging import WeightAverage
 from traincore._recipes.evaluation import evaluate_in
-from traincore._recipes.keeping import keep, ranking_store, restore_best
-from traincore._recipes.models import Device, Placement, Precision, layers_of
-from traincore._recipes.plan import Plan
-from traincore._recipes.scheduling import Schedule
-from traincore._recipes.scoring import LossFunction, Scorer
-from traincore._recipes.updating import Updater
+from traincore._recipes.loss import LossFunction, LossRunner
+from traincore._recipes.models import Device, Placement, Precision, unwrap
+from traincore._recipes.plan import TrainingPlan
+from traincore._recipes.run_state import add_to_state, restore_best, store_with_best
+from traincore._recipes.scheduling import SchedulerStepper
+from traincore._recipes.updating import WeightUpdater
 from traincore._run.run import Run
 
 
@@ -40,12 +40,12 @@ def fit(
     dry_batches: int | None = None,
     overfit_steps: int | None = None,
 ) -> None:
-    """Train until the run has done `epochs` epochs. Whatever `state` lacks is added to it.
+    """Train until the run has done `epochs` epochs. Whatever `run.state` lacks is added to it.
 
     Args:
         loss_fn: Called as `loss_fn(model, batch)`. It returns the loss, or a mapping with `loss`
             and more values to log. Three names are not logged: `preds` and `target` go to
-            `metrics` and `run.outputs`, and `weight` stands in for the batch's size.
+            `metrics` and `run.outputs`, and `weight` replaces the batch's size in means.
         device: Where to move the model and each batch. With None, nothing is moved.
         precision: `"bf16"` or `"fp16"` for autocast. The second also scales the loss.
         accumulate: How many batches make a step.
@@ -67,24 +67,24 @@ def fit(
     if average_decay is not None:
         check_positive("average_decay", average_decay, below=1)
     if load_best:
-        ranking_store(run)  # refuses now, and not after all the training
-    plan = Plan(
+        store_with_best(run)  # fails now rather than after training
+    plan = TrainingPlan(
         train=train, val=val, epochs=epochs, accumulate=accumulate, evaluate_every=evaluate_every
     ).or_dry_run(run, dry_batches, overfit_steps)
     placement = Placement(model, device, precision)
-    training, validation = (Scorer(run, loss_fn, metrics, placement) for _ in range(2))
+    training, validation = (LossRunner(run, loss_fn, metrics, placement) for _ in range(2))
 
-    bare = layers_of(model)[-1]
-    scored_entry = keep(run, "model", bare)
-    schedule = Schedule(run, scheduler, schedule_on, has_val=val is not None)
-    updater = Updater(run, model, optimizer, placement, clip_norm)
-    average = MovingAverage(model, average_decay) if average_decay else None
+    unwrapped = unwrap(model)[-1]
+    evaluated_entry = add_to_state(run, "model", unwrapped)
+    schedule = SchedulerStepper(run, scheduler, schedule_on, has_val=val is not None)
+    updater = WeightUpdater(run, model, optimizer, placement, clip_norm)
+    average = WeightAverage(model, average_decay) if average_decay else None
     if average:
-        scored_entry = keep(run, "average", average.module)
+        evaluated_entry = add_to_state(run, "average", average.module)
 
     def validate() -> None:
-        scored = average.for_evaluation() if average else model
-        evaluate_in(run, "val", validation, scored, plan.val)
+        evaluated = average.for_evaluation() if average else model
+        evaluate_in(run, "val", validation, evaluated, plan.val)
         schedule.after("val")
 
     for epoch in run.epochs(plan.epochs):
@@ -93,7 +93,7 @@ def fit(
         steps_before = run.step
         for batch in run.train(plan.train, accumulate=plan.accumulate):
             with updater.accumulating():
-                updater.backward(training.score(model, batch))
+                updater.backward(training.compute_loss(model, batch))
             if run.should_step:
                 updater.step()
                 if average:
@@ -110,6 +110,6 @@ def fit(
     if plan.is_dry:
         run.request_stop("a dry run", save=False)
     elif load_best:
-        restore_best(run, {scored_entry: run.state[scored_entry]})
+        restore_best(run, {evaluated_entry: run.state[evaluated_entry]})
         if average:
-            bare.load_state_dict(average.module.state_dict())
+            unwrapped.load_state_dict(average.module.state_dict())

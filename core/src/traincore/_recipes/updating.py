@@ -1,4 +1,4 @@
-"""From a loss to new weights: scaling, gradient sync, clipping and the optimizer's step."""
+"""The weight update of `fit`: loss scaling, gradient sync, clipping and the optimizer's step."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,13 +7,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from traincore._recipes.keeping import keep
-from traincore._recipes.models import Placement, distributed_in
+from traincore._recipes.models import Placement, ddp_wrapper_of
+from traincore._recipes.run_state import add_to_state
 from traincore._run.run import Run
 from traincore._types.errors import ConfigError
 
 
-class Updater:
+class WeightUpdater:
+    """Runs the backward pass of each batch, and the optimizer's step after each group of them."""
+
     def __init__(
         self,
         run: Run,
@@ -25,7 +27,7 @@ class Updater:
         self._run = run
         self._optimizer = optimizer
         self._clip_norm = clip_norm
-        self._distributed = distributed_in(model)
+        self._ddp = ddp_wrapper_of(model)
         is_fp16 = placement.dtype is torch.float16
         self._scaler = torch.amp.GradScaler(placement.device.type, enabled=is_fp16)
         if set(model.parameters()).isdisjoint(self._parameters()):
@@ -33,17 +35,17 @@ class Updater:
                 "The optimizer holds none of the model's parameters. Build it from this model's, "
                 "after any move that replaces them."
             )
-        keep(run, "optimizer", optimizer)
+        add_to_state(run, "optimizer", optimizer)
         if is_fp16:
-            keep(run, "scaler", self._scaler)
-        _follow_parameters(optimizer)
+            add_to_state(run, "scaler", self._scaler)
+        _move_state_to_parameters(optimizer)
         optimizer.zero_grad()
 
     def accumulating(self) -> AbstractContextManager[Any]:
-        """Spans a forward and a backward pass. Ranks share gradients on a group's last only."""
-        if self._distributed is None or self._run.should_step:
+        """Wrap a forward and backward pass, so that DDP syncs only on a step's last batch."""
+        if self._ddp is None or self._run.should_step:
             return nullcontext()
-        return self._distributed.no_sync()
+        return self._ddp.no_sync()
 
     def backward(self, loss: object) -> None:
         if loss is None:
@@ -67,13 +69,16 @@ class Updater:
         return [each for group in self._optimizer.param_groups for each in group["params"]]
 
 
-def _follow_parameters(optimizer: Optimizer) -> None:
-    """Move state that was restored before the model moved. Loading is how torch places it."""
-    is_left_behind = (
+def _move_state_to_parameters(optimizer: Optimizer) -> None:
+    """Move optimizer state that was restored before the model went to its device.
+
+    `load_state_dict` puts each tensor on its parameter's device.
+    """
+    is_misplaced = (
         isinstance(value, torch.Tensor) and key != "step" and value.device != parameter.device
         for parameter, state in optimizer.state.items()
         if isinstance(parameter, torch.Tensor)
         for key, value in state.items()
     )
-    if any(is_left_behind):
+    if any(is_misplaced):
         optimizer.load_state_dict(optimizer.state_dict())

@@ -1,4 +1,4 @@
-"""What `fit` adds to a run's state, and what it takes back from the best checkpoint."""
+"""Adds `fit`'s objects to the run's state, and restores the best checkpoint for `load_best`."""
 
 from collections.abc import Mapping
 from itertools import count
@@ -13,7 +13,7 @@ from traincore._types.errors import ConfigError
 
 
 def _entry_of(run: Run, thing: object) -> str | None:
-    """The name of the entry of the run's state that is the thing, or wraps or contains it."""
+    """The name of the state's entry that is this object, or that wraps or contains it."""
     for name, entry in run.state.items():
         parts = entry.modules() if isinstance(entry, nn.Module) else [entry]
         if any(part is thing for part in parts):
@@ -21,8 +21,8 @@ def _entry_of(run: Run, thing: object) -> str | None:
     return None
 
 
-def keep(run: Run, name: str, thing: object) -> str:
-    """Have the run save and restore the thing, unless it does so already. Returns its entry."""
+def add_to_state(run: Run, name: str, thing: object) -> str:
+    """Add the object to the run's state unless it is there already, and return its entry's name."""
     if (entry := _entry_of(run, thing)) is None:
         if isinstance(thing, nn.Module) and is_sharded(thing):
             raise ConfigError(
@@ -35,10 +35,10 @@ def keep(run: Run, name: str, thing: object) -> str:
     return entry
 
 
-def ranking_store(run: Run) -> Any:
-    """The run's store, unless it is plain that it will have no best checkpoint."""
+def store_with_best(run: Run) -> Any:
+    """The run's store. Raises `ConfigError` if there is none, or if it ranks no checkpoints."""
     store = next((each for each in run.plugins.values() if hasattr(each, "save_checkpoint")), None)
-    # A store with no such option may rank in a way of its own.
+    # A store that has no `monitor` option may rank its checkpoints in another way.
     if store is None or (hasattr(store, "monitor") and store.monitor is None):
         raise ConfigError(
             "load_best needs checkpoints that are ranked by a metric. "
@@ -48,6 +48,6 @@ def ranking_store(run: Run) -> Any:
 
 
 def restore_best(run: Run, entries: Mapping[str, object]) -> None:
-    """No boundary follows, so the last checkpoint stays what it is."""
+    """Load the best checkpoint into these entries. No save follows, so none is overwritten."""
     run.checkpoints()  # waits for the last commit, which may be the best
-    load(run.folder, entries, "best", store=ranking_store(run))
+    load(run.folder, entries, "best", store=store_with_best(run))

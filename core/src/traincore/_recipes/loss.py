@@ -1,4 +1,4 @@
-"""Calling the user's `loss_fn` on a batch, and logging what it returns."""
+"""Calls the user's `loss_fn` on a batch, and logs what it returns."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from traincore._compat.nn import is_loss_module
 from traincore._recipes.arguments import check_kind
-from traincore._recipes.batches import sizes_in
+from traincore._recipes.batches import batch_sizes
 from traincore._recipes.models import Placement
 from traincore._types.errors import ConfigError
 from traincore._utils.messages import warn
@@ -19,26 +20,30 @@ LossFunction = Callable[[Any, Any], torch.Tensor | Mapping[str, Any]]
 _OUTPUTS = ("preds", "target")  # torchmetrics' names for the arguments of `update`
 
 
-class Log(Protocol):
-    """The part of a `Run` that scoring needs."""
+class LogTarget(Protocol):
+    """The part of a `Run` that a `LossRunner` needs."""
 
     outputs: dict[str, Any]
 
     def log(self, values: Mapping[str, object], weight: Any = 1) -> None: ...
 
 
-class Scorer:
-    """Has its own copies of the metrics, so an evaluation can stand inside a training pass."""
+class LossRunner:
+    """Calls `loss_fn`, updates the metrics and logs the results.
+
+    It has its own copies of the metrics, so an evaluation inside a training pass does not mix
+    its batches into the training metrics.
+    """
 
     def __init__(
         self,
-        run: Log,
+        run: LogTarget,
         loss_fn: LossFunction,
         metrics: Mapping[str, Any] | None,
         placement: Placement,
     ) -> None:
         check_kind("loss_fn", loss_fn, Callable, "a function of the model and a batch")
-        if isinstance(loss_fn, nn.modules.loss._Loss):
+        if is_loss_module(loss_fn):
             raise ConfigError(
                 f"loss_fn is a {type(loss_fn).__name__}, but it is called with the model and a "
                 "batch. Wrap it, as in lambda model, batch: criterion(model(batch[0]), batch[1])."
@@ -49,10 +54,10 @@ class Scorer:
         self._placement = placement
         self._has_warned = False
 
-    def score(self, model: nn.Module, batch: Any) -> Any:
-        """Returns the loss, or None if there is none."""
+    def compute_loss(self, model: nn.Module, batch: Any) -> Any:
+        """Log the batch's values, and return its loss, or None if `loss_fn` returned none."""
         batch = self._placement.move(batch)
-        sizes = list(sizes_in(batch))  # now, because loss_fn may take the batch apart
+        sizes = list(batch_sizes(batch))  # first, because `loss_fn` may change the batch
         with self._placement.autocast():
             result = self._loss_fn(model, batch)
         values = dict(result) if isinstance(result, Mapping) else {"loss": result}
@@ -90,7 +95,7 @@ class Scorer:
 def _fresh_copies(metrics: Any, device: torch.device) -> dict[str, Any]:
     if metrics is None:
         return {}
-    if not hasattr(metrics, "items"):  # a MetricCollection is no Mapping
+    if not hasattr(metrics, "items"):  # a MetricCollection has `items`, but is not a Mapping
         check_kind("metrics", metrics, Mapping, "a mapping of names to torchmetrics metrics")
     copies = {}
     for name, metric in metrics.items():
