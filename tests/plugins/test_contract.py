@@ -11,7 +11,7 @@ from support.wandb_standin import WandbStandin, point_wandb_at
 from traincore import read_run
 from traincore._plugins.discovery import FIRST_PARTY
 from traincore.testing import PluginContract
-from traincore_slack import _outbox
+from traincore_slack import _sender
 
 
 class TestCheckpoint(PluginContract):
@@ -52,7 +52,7 @@ class TestSlack(PluginContract):
     @pytest.fixture(autouse=True)
     def _server(self, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(_outbox, "_SPACING", 0.01)
+        monkeypatch.setattr(_sender, "_SPACING", 0.01)
         with SlackStandin() as slack:
             # These runs start far faster than Slack lets one channel take messages.
             monkeypatch.setattr(slack, "_is_within_rate", lambda: True)

@@ -31,7 +31,7 @@ class WandbRun:
     axes: dict = field(default_factory=dict)
     """Offline only: the step axis of each pattern of keys."""
     files: Path | None = None
-    """Offline only: the folder that a medium's `path` is relative to."""
+    """Offline only: the folder that a media value's `path` is relative to."""
 
     def curve(self, key):
         """Each (step, value) of a key, in the order of arrival."""

@@ -190,6 +190,21 @@ def test_a_hook_can_give_the_metric_through_an_evaluation(tmp_path, event):
     assert (run.outcome, run.epoch) == ("stopped", 4)
 
 
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+def test_the_first_releases_state_loads_and_is_saved_with_the_same_keys(tmp_path, mode, sign):
+    state = {
+        "measure": {"monitor": "val/loss", "mode": mode, "min_delta": 0.0},
+        "tally": {"best": sign * 4.0, "best_step": 7, "misses": 2, "latest": (4, 10)},
+        "stopped_with_patience": None,
+    }
+    plugin = EarlyStopping(mode=mode)
+    with traincore.Run(tmp_path, plugins=[plugin]) as run:
+        plugin.load_state_dict(state)
+        assert plugin.state_dict() == state
+        evaluate(run, 4)
+    assert run.outcome.reason == "val/loss did not improve on 4 (step 7) in 3 evaluations"
+
+
 def test_an_instance_starts_afresh_in_another_run(tmp_path):
     plugin = EarlyStopping(patience=1)
     for name in "ab":
@@ -210,7 +225,7 @@ def test_an_unknown_metric_is_named(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"monitor": "loss"}, "as in 'val/loss'"),
+        ({"monitor": "loss"}, "such as 'val/loss'"),
         ({"monitor": "train/acc"}, "as in 'epoch/acc'"),
         ({"mode": "lowest"}, "'min' | 'max'"),
         ({"patience": 0}, "at least 1"),

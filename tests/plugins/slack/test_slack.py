@@ -14,8 +14,8 @@ import traincore
 from support.processes import wait_until
 from support.servers import hurry_sinks
 from support.slack_standin import TOKEN, WEBHOOK_PATH, SlackStandin
-from traincore_slack import _outbox
-from traincore_slack._alerts import Alerts
+from traincore_slack import _sender
+from traincore_slack._alerts import AlertBatch
 from traincore_slack._markup import escape
 
 HOSTILE = "<!channel> @here <https://example.com|click> & ``` *bold* \ud800"
@@ -24,7 +24,7 @@ HOSTILE = "<!channel> @here <https://example.com|click> & ``` *bold* \ud800"
 @pytest.fixture
 def slack(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(_outbox, "_SPACING", 0.05)
+    monkeypatch.setattr(_sender, "_SPACING", 0.05)
     hurry_sinks(monkeypatch)
     with SlackStandin() as slack:
         yield slack
@@ -123,7 +123,7 @@ def test_a_deleted_first_message_is_replaced(folder, slack):
 
 
 def test_preemption_names_the_checkpoint_and_goes_before_waiting_alerts(folder, slack, monkeypatch):
-    monkeypatch.setattr(_outbox, "_SPACING", 3600)  # so that the alert waits until the end
+    monkeypatch.setattr(_sender, "_SPACING", 3600)  # so that the alert waits until the end
 
     def preempted():
         plugins = {"checkpoint": {}, "slack": slack.webhook_options}
@@ -154,7 +154,7 @@ def test_a_flood_becomes_a_few_posts_in_which_the_rare_alert_survives(folder, sl
 
 
 def test_alerts_that_are_all_different_keep_both_ends_and_a_count():
-    alerts = Alerts()
+    alerts = AlertBatch()
     for step in range(1, 101):
         alerts.add(traincore.Alert(step=step, epoch=0, time=0, text="x" * step))
     lines = alerts.lines()
@@ -199,14 +199,14 @@ def test_a_wrong_channel_is_reported_with_its_fix(folder, slack, caplog):
 
 @pytest.mark.parametrize("outage", [500, "hang"])
 def test_an_outage_gives_one_warning_and_loses_nothing(folder, slack, outage, caplog, monkeypatch):
-    patience = _outbox._TIMEOUT
-    monkeypatch.setattr(_outbox, "_TIMEOUT", 0.3)
+    patience = _sender._TIMEOUT
+    monkeypatch.setattr(_sender, "_TIMEOUT", 0.3)
     slack.outage = outage
     with traincore.Run(folder, plugins={"slack": slack.token_options}) as run:
         run.alert("during the outage")
         wait_until(lambda: len(slack.requests) >= 2)
         assert len(caplog.records) == 1
-        monkeypatch.setattr(_outbox, "_TIMEOUT", patience)
+        monkeypatch.setattr(_sender, "_TIMEOUT", patience)
         slack.outage = None
         wait_until(lambda: slack.posts)
     assert {text[0] for text in slack.texts} == {"▶", "🔔", "✅"}
@@ -216,7 +216,7 @@ def test_an_outage_gives_one_warning_and_loses_nothing(folder, slack, outage, ca
 def test_when_time_is_short_or_slack_is_failing_the_end_goes_first(
     folder, slack, close_timeout, outage, monkeypatch
 ):
-    monkeypatch.setattr(_outbox, "_SPACING", 3600)  # so that the alert waits until the end
+    monkeypatch.setattr(_sender, "_SPACING", 3600)  # so that the alert waits until the end
     if outage:
         slack.fail_next(outage)
     plugins = {"slack": slack.webhook_options}

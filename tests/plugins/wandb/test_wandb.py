@@ -20,7 +20,7 @@ from support.servers import hurry_sinks
 from support.wandb_reader import curve, read_offline
 from support.wandb_standin import API_KEY, WandbStandin, point_wandb_at
 from traincore_wandb import Wandb
-from traincore_wandb._marks import Ledger, Mark
+from traincore_wandb._sync_state import SyncPosition, SyncState
 
 SECRET = "hunter2-is-not-for-uploading"
 FLAG = f"--password={SECRET}"
@@ -255,12 +255,16 @@ def test_a_dead_service_is_replaced_and_ctrl_c_is_no_preemption(folder, unchecke
     assert (it.exit_code, it.preempted) == (255, False)
 
 
-def test_rows_that_a_resume_superseded_do_not_count_as_held(tmp_path):
+def test_rows_that_a_resume_superseded_do_not_count_as_sent(tmp_path):
     for attempt, kept in [(1, 0), (2, 40), (3, 60)]:
-        Ledger(tmp_path).note_start("id", attempt, kept)
-    valid = Ledger(tmp_path).still_valid
-    assert [valid(Mark(1, 30)), valid(Mark(1, 47))] == [30, 40]
-    assert [valid(Mark(2, 47)), valid(Mark(2, 65)), valid(Mark(3, 65))] == [47, 60, 65]
+        SyncState(tmp_path).record_start("id", attempt, kept)
+    valid = SyncState(tmp_path).valid_records
+    assert [valid(SyncPosition(1, 30)), valid(SyncPosition(1, 47))] == [30, 40]
+    assert [valid(SyncPosition(2, 47)), valid(SyncPosition(2, 65)), valid(SyncPosition(3, 65))] == [
+        47,
+        60,
+        65,
+    ]
 
 
 def test_outages_at_the_start_and_in_the_middle_are_made_up(

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import traincore
 from traincore import hookimpl, option
-from traincore_slack._channels import Thread, Webhook
-from traincore_slack._outbox import Outbox
-from traincore_slack._story import Story
+from traincore_slack._channels import BotThreadChannel, WebhookChannel
+from traincore_slack._messages import MessageComposer
+from traincore_slack._sender import MessageSender
 
 _EDIT_INTERVAL = 60.0
 _PRINTABLE = re.compile(r"[!-~]+")
@@ -42,45 +42,49 @@ class Slack:
     @hookimpl
     def open_sink(self, info: traincore.SinkInfo) -> int:
         self._info = info
-        self._story = Story(info, self.hparams, self.best)
+        self._composer = MessageComposer(info, self.hparams, self.best)
         if self.webhook_url:
-            self._outbox = Outbox(
-                Webhook(self.webhook_url.strip()), self._story, self.progress_every
+            self._sender = MessageSender(
+                WebhookChannel(self.webhook_url.strip()), self._composer, self.progress_every
             )
         else:
             assert self.token
             assert self.channel
-            thread = Thread(self.token.strip(), self.channel, self.api_url.strip(), info.folder)
-            self._outbox = Outbox(thread, self._story, self.progress_every or _EDIT_INTERVAL)
-        return 0  # the best value may be from an earlier attempt
+            thread = BotThreadChannel(
+                self.token.strip(), self.channel, self.api_url.strip(), info.folder
+            )
+            self._sender = MessageSender(
+                thread, self._composer, self.progress_every or _EDIT_INTERVAL
+            )
+        return 0  # ask for the whole history: the best value may be from an earlier attempt
 
     @hookimpl
     def write_records(self, records: Sequence[traincore.Record]) -> None:
-        self._story.add(records)
+        self._composer.add_records(records)
 
     @hookimpl
     def handle_event(self, event: traincore.Event) -> None:
-        self._story.follow(event)
+        self._composer.add_event(event)
         if isinstance(event, traincore.Alert):
-            self._outbox.add(event)
+            self._sender.add_alert(event)
 
     @hookimpl
     def flush_sink(self) -> None:
-        if self._info.time_left() is None:  # the time that is left is for `close_sink` to spend
-            self._outbox.send_due()
+        if self._info.time_left() is None:  # once the run is closing, `close_sink` does the sending
+            self._sender.send_due()
 
     @hookimpl
     def close_sink(self, outcome: traincore.Outcome) -> None:
-        self._outbox.send_rest(outcome, lambda: self._info.time_left() or 0.0)
+        self._sender.send_remaining(outcome, lambda: self._info.time_left() or 0.0)
 
     def _problem(self) -> str | None:
-        """Never quotes a value: a secret may have been put in the wrong option."""
+        """What is wrong with the options. It quotes no value, since any might be a secret."""
         if bool(self.webhook_url) == bool(self.token):
             return (
                 "needs a webhook or a token, and not both. Set TRAINCORE_SLACK__WEBHOOK_URL, "
                 "or TRAINCORE_SLACK__TOKEN and TRAINCORE_SLACK__CHANNEL"
             )
-        if not all("/" in name for name in self.best):
+        if not all(all(traincore.split_name(name)) for name in self.best):
             return "needs full names in 'best', such as 'val/loss'"
         if self.webhook_url:
             if self.channel:

@@ -1,4 +1,4 @@
-"""Holding a checkpoint for its upload."""
+"""Staging a checkpoint's files for upload as an artifact."""
 
 import os
 import shutil
@@ -8,26 +8,32 @@ from typing import Any, NamedTuple
 import traincore
 
 
-class Upload(NamedTuple):
+class StagedArtifact(NamedTuple):
+    """A folder of files to upload, with the artifact's alias and metadata."""
+
     folder: Path
     alias: str
-    about: dict[str, Any]
+    metadata: dict[str, Any]
 
 
-def stage(checkpoint: traincore.Checkpoint, folder: Path, alias: str) -> Upload:
-    """Hold its files by hard links, which take no room: the upload may come after rotation."""
+def stage(checkpoint: traincore.Checkpoint, folder: Path, alias: str) -> StagedArtifact:
+    """Hard-link the checkpoint's files into `folder`, so that rotation cannot delete them."""
     shutil.rmtree(folder, ignore_errors=True)
     if checkpoint.path.is_file():
         folder.mkdir(parents=True)
         _link(str(checkpoint.path), str(folder / checkpoint.path.name))
     else:
         shutil.copytree(checkpoint.path, folder, copy_function=_link)
-    about = {"step": checkpoint.step, "epoch": checkpoint.epoch, "metrics": {**checkpoint.metrics}}
-    return Upload(folder, alias, about)
+    metadata = {
+        "step": checkpoint.step,
+        "epoch": checkpoint.epoch,
+        "metrics": {**checkpoint.metrics},
+    }
+    return StagedArtifact(folder, alias, metadata)
 
 
 def _link(source: str, target: str) -> None:
     try:
         os.link(source, target)
-    except OSError:  # not every filesystem has them
+    except OSError:  # not every filesystem has hard links
         shutil.copyfile(source, target)

@@ -1,4 +1,4 @@
-"""Everything that is asked of the W&B SDK, for a run of our own or one that the user opened."""
+"""The SDK calls that write to a W&B run, whether the plugin or the user opened it."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -7,50 +7,55 @@ from typing import Any
 
 import wandb
 
-from traincore_wandb._artifact import Upload
-from traincore_wandb._marks import MARK_KEYS, RECORD, Mark
-from traincore_wandb._offline import last_offline_mark
-from traincore_wandb._rows import EPOCH, STEP, Medium, Row
+from traincore_wandb._artifact import StagedArtifact
+from traincore_wandb._offline import last_offline_position
+from traincore_wandb._rows import EPOCH, STEP, EncodedMedia, WandbRow
+from traincore_wandb._sync_state import POSITION_KEYS, RECORD, SyncPosition
 
 _SAMPLES = 10_000
 
 
-class Client:
+class WandbRunClient:
+    """Logs rows, the summary and an artifact to one `wandb.Run`."""
+
     def __init__(self, run: wandb.Run) -> None:
         self.notices: list[str] = []
+        """Warnings for the user, which wait here until the sink takes them."""
         self._run = run
         self._phases: set[str] = set()
         self._last_number = 0
 
-    def prepare(self) -> tuple[str, str, Mark]:
-        """Return the run's id, its mode, and the last mark that W&B has stored."""
+    def prepare(self) -> tuple[str, str, SyncPosition]:
+        """Return the run's id, its mode, and the position of the last row that W&B has stored."""
         run = self._run
-        for key in (STEP, *MARK_KEYS):
+        for key in (STEP, *POSITION_KEYS):
             run.define_metric(key, hidden=True)
         run.define_metric(EPOCH, step_metric=STEP)
         mode = "disabled" if run.disabled else "offline" if run.offline else "online"
-        return run.id, mode, self._stored_mark()
+        return run.id, mode, self._stored_position()
 
-    def log(self, rows: Sequence[Row]) -> None:
+    def log(self, rows: Sequence[WandbRow]) -> None:
         for row in rows:
-            if row.number <= self._last_number:  # from a batch that failed halfway
+            if row.number <= self._last_number:  # logged before its batch failed halfway
                 continue
             if row.phase not in self._phases:
-                # W&B's own step must grow, and it drops rows that replay one. Ours may go back.
+                # Plot over our step, which a resume takes back. W&B's own step can only grow.
                 prefix = f"{row.phase}/".partition("*")[0]
                 self._run.define_metric(f"{prefix}*", step_metric=STEP)
                 self._phases.add(row.phase)
-            for key, medium in row.media.items():
-                self._log_medium(key, medium)
+            for key, media in row.media.items():
+                self._log_media(key, media)
             self._run.log(row.scalars)
             self._last_number = row.number
 
-    def conclude(self, summary: Mapping[str, Any], upload: Upload | None) -> None:
+    def write_summary(self, summary: Mapping[str, Any], staged: StagedArtifact | None) -> None:
         self._run.summary.update(dict(summary))
-        if upload:
-            artifact = wandb.Artifact(f"checkpoint-{self._run.id}", "model", metadata=upload.about)
-            artifact.add_dir(str(upload.folder), policy="immutable", skip_cache=True)
-            self._run.log_artifact(artifact, aliases=[upload.alias, "latest"])
+        if staged:
+            artifact = wandb.Artifact(
+                f"checkpoint-{self._run.id}", "model", metadata=staged.metadata
+            )
+            artifact.add_dir(str(staged.folder), policy="immutable", skip_cache=True)
+            self._run.log_artifact(artifact, aliases=[staged.alias, "latest"])
 
     def finish(self, exit_code: int, preempted: bool) -> None:
         if preempted:
@@ -62,39 +67,44 @@ class Client:
         del self.notices[: len(taken)]  # other threads append
         return taken
 
-    def _stored_mark(self) -> Mark:
+    def _stored_position(self) -> SyncPosition:
         run = self._run
         if run.disabled:
-            return Mark()
+            return SyncPosition()
         if run.resumed:
-            # Not from the summary, which the client can upload ahead of the rows that it sums up.
+            # Ask for the rows: the SDK can upload the summary before them.
             api = wandb.Api({"base_url": run.settings.base_url}, api_key=run.settings.api_key)
             stored = api.run(f"{run.entity}/{run.project}/{run.id}")
-            rows = stored.history(keys=list(MARK_KEYS), samples=_SAMPLES, pandas=False)
-            return max(map(Mark.of, rows), default=Mark())
-        if RECORD in (summary := dict(run.summary)):  # adopted before, and open ever since
-            return Mark.of(summary)
-        return last_offline_mark(Path(run.settings.wandb_dir), run.id) if run.offline else Mark()
+            rows = stored.history(keys=list(POSITION_KEYS), samples=_SAMPLES, pandas=False)
+            return max(map(SyncPosition.from_row, rows), default=SyncPosition())
+        if RECORD in (summary := dict(run.summary)):  # the user's run, which an earlier Run used
+            return SyncPosition.from_row(summary)
+        return (
+            last_offline_position(Path(run.settings.wandb_dir), run.id)
+            if run.offline
+            else SyncPosition()
+        )
 
-    def _log_medium(self, key: str, medium: Medium) -> None:
+    def _log_media(self, key: str, media: EncodedMedia) -> None:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                self._run.log({key: _native(medium, Path(folder))}, commit=False)
+                self._run.log({key: _to_wandb(media, Path(folder))}, commit=False)
             except (ValueError, TypeError) as error:  # trying again would not help
-                self.notices.append(f"The {medium.kind} {key!r} was left out: {error}")
+                self.notices.append(f"The {media.kind} {key!r} was left out: {error}")
 
 
-def _native(medium: Medium, folder: Path) -> object:
-    match medium.kind:
+def _to_wandb(media: EncodedMedia, folder: Path) -> object:
+    """The SDK's object for a media value. Any file that it needs is written to `folder`."""
+    match media.kind:
         case "image":
-            (file := folder / "image.png").write_bytes(medium.content)
-            return wandb.Image(file, caption=medium.caption)
+            (file := folder / "image.png").write_bytes(media.content)
+            return wandb.Image(file, caption=media.caption)
         case "audio":
-            (file := folder / "audio.wav").write_bytes(medium.content)
-            return wandb.Audio(file, caption=medium.caption)
+            (file := folder / "audio.wav").write_bytes(media.content)
+            return wandb.Audio(file, caption=media.caption)
         case "table":
-            columns, rows = medium.content
+            columns, rows = media.content
             return wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
         case "histogram":
-            return wandb.Histogram(np_histogram=medium.content)
-    return wandb.Html(medium.content, inject=False, data_is_not_path=True)
+            return wandb.Histogram(np_histogram=media.content)
+    return wandb.Html(media.content, inject=False, data_is_not_path=True)

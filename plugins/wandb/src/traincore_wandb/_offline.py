@@ -1,7 +1,7 @@
-"""Finding the last mark in the client's offline files, for which the SDK has no reader.
+"""Finding the last row in the SDK's offline files, for which it has no reader.
 
-Such a file is a LevelDB log behind a short header. Reading stops at the first thing that is torn
-or unknown, which at worst has rows sent twice.
+Such a file is a LevelDB log behind a short header. Reading stops at the first torn or unknown
+chunk. At worst, some rows are then sent twice.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
-from traincore_wandb._marks import RECORD, Mark
+from traincore_wandb._sync_state import RECORD, SyncPosition
 
 _FILE_HEADER = b":W&B\xe1\xbe\x00"
 _BLOCK_SIZE = 32768
@@ -20,20 +20,26 @@ _CHUNK_HEADER = struct.Struct("<IHB")  # checksum, size, kind
 _KINDS_THAT_END_A_RECORD = (1, 4)
 
 
-def last_offline_mark(wandb_folder: Path, run_id: str) -> Mark:
+def last_offline_position(wandb_folder: Path, run_id: str) -> SyncPosition:
+    """The furthest position in any offline file of this W&B run."""
     files = wandb_folder.glob("offline-run-*/*.wandb")
-    return max((_last_mark(f) for f in files if f.name == f"run-{run_id}.wandb"), default=Mark())
+    return max(
+        (_last_position(f) for f in files if f.name == f"run-{run_id}.wandb"),
+        default=SyncPosition(),
+    )
 
 
-def _last_mark(file: Path) -> Mark:
+def _last_position(file: Path) -> SyncPosition:
     last, key = None, RECORD.encode()
     for data in _records(file):
         if key in data and (record := Record.FromString(data)).HasField("history"):
             last = record
     if last is None:
-        return Mark()
+        return SyncPosition()
     items = last.history.item
-    return Mark.of({i.key or i.nested_key[0]: json.loads(i.value_json) for i in items})
+    return SyncPosition.from_row(
+        {i.key or i.nested_key[0]: json.loads(i.value_json) for i in items}
+    )
 
 
 def _records(file: Path) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Records as rows of plain data, which can cross to the client's process."""
+"""Records as rows of plain data, which can be pickled for the SDK's process."""
 
 import html
 import re
@@ -7,58 +7,62 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import traincore
-from traincore_wandb._marks import ATTEMPT, RECORD
+from traincore_wandb._sync_state import ATTEMPT, RECORD
 
-STEP, EPOCH = "global_step", "epoch"  # a metric's full name has a slash, so it never takes these
+STEP, EPOCH = "global_step", "epoch"  # no metric has these keys, since a full name has a slash
 _MAX_KEY_BYTES = 160  # W&B adds a step and a digest to make a file's name
 _UNSAFE_IN_PATH = re.compile(r"(?<![^/])\.+(?![^/])|(?<![^/])/|/$|[\x00-\x1f\\]")
 
 
-class Medium(NamedTuple):
+class EncodedMedia(NamedTuple):
+    """An image, a sound, a table, a text or a histogram, as bytes, lists or HTML."""
+
     kind: str
     content: Any
     caption: str | None = None
 
 
-class Row(NamedTuple):
+class WandbRow(NamedTuple):
+    """One record as W&B is to get it. `number` is the record's place in the history."""
+
     number: int
     phase: str
     scalars: dict[str, float]
-    media: dict[str, Medium]
+    media: dict[str, EncodedMedia]
 
 
-def make_row(record: traincore.Record, values: Mapping[str, Any], attempt: int) -> Row:
+def make_row(record: traincore.Record, values: Mapping[str, Any], attempt: int) -> WandbRow:
     scalars = {STEP: record.step, EPOCH: record.epoch, "_timestamp": record.time}
     scalars |= {ATTEMPT: attempt, RECORD: record.number}
     media = {}
     for name, value in values.items():
         if not isinstance(value, traincore.Media):
             scalars[name] = value
-        elif medium := _medium(value):
-            media[_safe_as_path(name)] = medium
-    return Row(record.number, record.phase, scalars, media)
+        elif encoded := _encode(value):
+            media[_safe_as_path(name)] = encoded
+    return WandbRow(record.number, record.phase, scalars, media)
 
 
-def _medium(value: traincore.Media) -> Medium | None:
+def _encode(value: traincore.Media) -> EncodedMedia | None:
     match value:
         case traincore.Image():
-            return Medium("image", value.png(), value.caption)
+            return EncodedMedia("image", value.png(), value.caption)
         case traincore.Audio():
-            return Medium("audio", value.wav(), value.caption)
+            return EncodedMedia("audio", value.wav(), value.caption)
         case traincore.Table():
-            return Medium("table", (list(value.columns), [list(row) for row in value.rows]))
+            return EncodedMedia("table", (list(value.columns), [list(row) for row in value.rows]))
         case traincore.Text():
             page = f'<pre style="white-space: pre-wrap">{html.escape(value.text)}</pre>'
-            return Medium("html", f'<meta charset="utf-8">{page}')
+            return EncodedMedia("html", f'<meta charset="utf-8">{page}')
         case traincore.Histogram():
             buckets = value.buckets()
             counts, edges = list(map(int, buckets.counts)), list(map(float, buckets.edges))
-            return Medium("histogram", (counts, edges))
+            return EncodedMedia("histogram", (counts, edges))
     return None
 
 
 def _safe_as_path(name: str) -> str:
-    """W&B makes a path of a medium's key, so one such as `val/../x` has to change."""
+    """W&B uses a media key as a file's path, so change a key such as `val/../x`."""
     safe = _UNSAFE_IN_PATH.sub("_", name).encode(errors="replace")[:_MAX_KEY_BYTES]
     if (text := safe.decode(errors="ignore")) == name:
         return name

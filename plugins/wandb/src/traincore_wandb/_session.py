@@ -1,4 +1,4 @@
-"""The SDK's session in the client's process: credentials, a run of our own, and its notices."""
+"""The object that lives in the SDK's process: it checks credentials and opens the W&B run."""
 
 import atexit
 import sys
@@ -8,25 +8,39 @@ from typing import Any
 import wandb
 from pydantic import ValidationError
 
-from traincore_wandb._client import Client
+from traincore_wandb._client import WandbRunClient
+from traincore_wandb._service import ServiceWatcher
 
 _FIXED: dict[str, Any] = {"console": "off", "silent": True, "label_disable": True}
 _NO_KEY = (
     "W&B is online and has no API key. Set WANDB_API_KEY, run `wandb login`, "
     'or log to disk with mode="offline" or WANDB_MODE=offline'
 )
+_STOP_IGNORED = "A stop was asked for in W&B. Training goes on: signal its process."
 
 
-class Session:
-    def __init__(self, before_teardown: Callable[[], None]) -> None:
-        self._before_teardown = before_teardown
-        self._client: Client | None = None
+class SdkSession:
+    """What the sink calls in the child process. After `start`, it has the run client's methods."""
 
-    def call(self, method: str, *arguments: object) -> object:
-        return getattr(self if hasattr(self, method) else self._client, method)(*arguments)
+    def __init__(self) -> None:
+        self._service = ServiceWatcher()
+        self._client: WandbRunClient | None = None
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        method = getattr(self._client, name)
+
+        def call(*arguments: object) -> object:
+            try:
+                return method(*arguments)
+            except Exception:
+                # If the service has died, end too: the sink then starts a new process.
+                self._service.wait_for_check()
+                raise
+
+        return call
 
     def check(self, settings: Mapping[str, Any]) -> str | None:
-        """Return what is wrong with the settings, if anything. Asks nothing of the server."""
+        """Return what is wrong with the settings, if anything. No request is made."""
         try:
             resolved = wandb.setup(wandb.Settings(**settings, **_FIXED)).settings
             online = resolved.mode not in ("offline", "dryrun", "disabled")
@@ -40,24 +54,31 @@ class Session:
             return str(error)
 
     def start(self, settings: Mapping[str, Any], config: dict[str, Any]) -> None:
-        def refuse_stop() -> None:
-            self.warning("A stop was asked for in W&B. Training goes on: signal its process.")
-
+        """Open the W&B run, or resume it."""
+        logger = _NoticeLogger()
         run = wandb.init(
             config=config,
             resume="allow",
-            settings=wandb.Settings(**settings, **_FIXED, stop_fn=refuse_stop),
+            settings=wandb.Settings(
+                **settings, **_FIXED, stop_fn=lambda: logger.warning(_STOP_IGNORED)
+            ),
         )
-        self._client = Client(run)
-        wandb.termsetup(run.settings, self)
+        self._client = WandbRunClient(run)
+        self._client.notices = logger.notices
+        wandb.termsetup(run.settings, logger)
 
-    def leave(self) -> None:
+    def teardown(self) -> None:
         """Have the service write out its files, and remove the SDK's temporary ones."""
-        self._before_teardown()
+        self._service.expect_exit()
         wandb.teardown()
-        atexit._run_exitfuncs()
+        atexit._run_exitfuncs()  # this process ends by SIGKILL, which would skip them
 
-    # What the SDK would have printed comes here.
+
+class _NoticeLogger:
+    """Receives what the SDK would have printed, and keeps the warnings for the user."""
+
+    def __init__(self) -> None:
+        self.notices: list[str] = []
 
     def info(self, msg: str) -> None:
         if "retry" in msg:
@@ -65,7 +86,6 @@ class Session:
 
     def warning(self, msg: str) -> None:
         print(msg, file=sys.stderr)
-        if self._client:
-            self._client.notices.append(msg.removeprefix("wandb: "))
+        self.notices.append(msg.removeprefix("wandb: "))
 
     error = warning

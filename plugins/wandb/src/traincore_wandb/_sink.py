@@ -4,16 +4,17 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any, Literal
 
 import traincore
-from traincore import hookimpl, option
-from traincore_wandb._artifact import Upload, stage
-from traincore_wandb._feed import Feed
-from traincore_wandb._process import ClientError, ClientProcess
+from traincore import ClientError, hookimpl, option
+from traincore_wandb._artifact import StagedArtifact, stage
+from traincore_wandb._process import start_sdk_process
+from traincore_wandb._sync import WandbRunSync
 
 _CHECK_TIMEOUT = 120.0
 
@@ -38,10 +39,10 @@ class Wandb(traincore.Dashboard):
 
     def __post_init__(self) -> None:
         self._users_run: Any = None
-        self._feed: Feed | None = None
+        self._sync: WandbRunSync | None = None
 
     def validate(self) -> None:
-        self._feed = None
+        self._sync = None
         self._users_run = getattr(sys.modules.get("wandb"), "run", None)
         if self._users_run is None and (problem := self._ask_the_sdk()):
             raise traincore.ConfigError(traincore.redact(f"Plugin 'wandb': {problem.rstrip('.')}."))
@@ -49,38 +50,38 @@ class Wandb(traincore.Dashboard):
     @hookimpl
     def open_sink(self, info: traincore.SinkInfo) -> int:
         self._info = info
-        if self._feed is None or self._feed.info != info:
-            self._feed = Feed(info, self.select, self._settings(), self._users_run)
-        return self._feed.open()
+        if self._sync is None or self._sync.info != info:
+            self._sync = WandbRunSync(info, self.select, self._settings(), self._users_run)
+        return self._sync.open()
 
     @hookimpl
     def write_records(self, records: Sequence[traincore.Record]) -> None:
-        assert self._feed
-        self._feed.write(records)
+        assert self._sync
+        self._sync.write(records)
 
     @hookimpl
     def flush_sink(self) -> None:
-        assert self._feed
-        self._feed.check()
+        assert self._sync
+        self._sync.check()
 
     @hookimpl
     def close_sink(self, outcome: traincore.Outcome) -> None:
-        assert self._feed
+        assert self._sync
         upload = None
         try:
-            upload = self._stage(outcome, self._feed.folder)
+            upload = self._stage(outcome, self._sync.folder)
         except OSError as error:
             traincore.warn(f"sink 'wandb' cannot upload the {self.artifact} checkpoint: {error}.")
         try:
-            self._feed.close(outcome, upload)
+            self._sync.close(outcome, upload)
         except ClientError as error:
             raise ClientError(f"{error}. The next start will send what is missing") from None
         finally:
-            if upload and self._users_run is None and self._feed.mode != "offline":
+            if upload and self._users_run is None and self._sync.mode != "offline":
                 shutil.rmtree(upload.folder, ignore_errors=True)
 
     def _settings(self) -> dict[str, Any]:
-        """What is not set here is left to the `WANDB_*` variables."""
+        """The options that are set, under W&B's names. `WANDB_*` variables supply the rest."""
         settings = {
             "project": self.project,
             "entity": self.entity,
@@ -93,23 +94,20 @@ class Wandb(traincore.Dashboard):
         return {name: value for name, value in settings.items() if value}
 
     def _ask_the_sdk(self) -> str | None:
-        """Only it knows all the places where a mode or a key may come from."""
+        """Return what is wrong with the settings. Only the SDK knows every source of a key."""
         problem: str | None = None
         deadline = monotonic() + _CHECK_TIMEOUT
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            client = ClientProcess(Path(folder), {}, lambda: deadline - monotonic())
-            try:
+            client = start_sdk_process(Path(folder), {}, lambda: deadline - monotonic())
+            # A client that fails is not a mistake in the options. `open_sink` will report it.
+            with client, suppress(ClientError):
                 problem = client.call("check", self._settings())
-                client.call("leave")
-            except ClientError:
-                pass  # no mistake of the user's: opening will meet it too, and report it
-            finally:
-                client.kill()
+                client.call("teardown")
         return problem
 
-    def _stage(self, outcome: traincore.Outcome, folder: Path) -> Upload | None:
+    def _stage(self, outcome: traincore.Outcome, folder: Path) -> StagedArtifact | None:
         if not self.artifact or not outcome.checkpoint or outcome == "interrupted":
-            return None  # an interrupted run has little time, and will go on
+            return None  # an interrupted run has little time, and a later attempt will upload
         checkpoint = outcome.checkpoint if self.artifact == "last" else outcome.best
         if checkpoint is None:
             traincore.warn(
