@@ -15,7 +15,7 @@ from benchmarks.harness import quiet, scratch
 from support import tensorboard_reader
 from support.processes import run_child
 from support.training import Job, plain, timeless, timeless_csv, train
-from traincore_tensorboard import _landmarks
+from traincore_tensorboard import _index
 
 KILLS = 200
 PLUGINS = {
@@ -44,7 +44,7 @@ def suffer(folder, job, fault, seconds):
         else:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    _landmarks.SPACING = 1000  # so that these short runs have some, as long ones do
+    _index.SPACING = 1000  # so that these short runs have some, as long ones do
     timer = threading.Timer(seconds, strike)
     timer.start()
     try:

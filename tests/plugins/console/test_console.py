@@ -8,9 +8,8 @@ import pandas as pd
 import pytest
 
 import traincore
-from traincore_console._meter import Meter
-from traincore_console._metrics import MovingAverage
-from traincore_console._ration import Ration
+from traincore_console._line_limiter import LineLimiter
+from traincore_console._progress_bar import ProgressBar
 
 
 def start(folder, plugins=(), **options):
@@ -102,10 +101,16 @@ def test_impossible_smoothing_is_refused_before_the_disk_is_touched(tmp_path, sm
     assert not (tmp_path / "run").exists()
 
 
-def test_the_average_starts_unbiased_and_outlives_a_nan():
-    average = MovingAverage(0.5)
-    shown = [average.add(value) for value in (8, 2, math.nan, math.inf, 3, 6)]
-    assert shown == pytest.approx([8, 4, math.nan, math.inf, 3, 5], nan_ok=True)
+@pytest.mark.parametrize(
+    ("losses", "shown"),
+    [([8], "8"), ([8, 2], "4"), ([8, math.nan], "nan"), ([8, math.nan, math.inf, 2], "4")],
+)
+def test_the_average_starts_unbiased_and_goes_on_after_a_nan(tmp_path, capsys, losses, shown):
+    with start(tmp_path, smoothing=0.5) as run:
+        for loss in run.train(losses):
+            run.log({"loss": loss})
+
+    assert said(capsys)[1][-1].endswith(f"]  loss {shown}")
 
 
 def test_text_tables_and_alerts(tmp_path, capsys):
@@ -162,33 +167,36 @@ def test_a_flood_is_bounded_and_counted_and_hides_no_result(tmp_path, capsys):
     assert any(line.endswith("step 5000  val/acc 0.5") for line in lines)
 
 
-def test_a_ration_refills_with_time():
+def test_the_limit_on_lines_refills_with_time():
     now = 0
-    ration = Ration("results", clock=lambda: now)
-    assert sum(len(ration.admit(lambda: ["line"])) for _ in range(1003)) == 1000
+    limiter = LineLimiter("results", clock=lambda: now)
+    assert sum(len(limiter.allow(lambda: ["line"])) for _ in range(1003)) == 1000
     now = 1
-    assert ration.admit(lambda: ["line"]) == ["(results that came too fast to show: 3)", "line"]
+    assert limiter.allow(lambda: ["line"]) == ["(results that came too fast to show: 3)", "line"]
 
 
-def meter_at(batches, length, *, resumed_at=0):
-    meter = Meter()
+def bar_at(batches, length, *, resumed_at=0):
+    bar = ProgressBar()
     facts = {"step": 1, "epoch": 2, "epochs": 10, "phase": "train", "length": length}
-    meter.follow(traincore.PassStarted(time=100, batches=resumed_at, **facts))
-    meter.follow(traincore.Progress(time=110, batches=batches, **facts))
-    return meter
+    bar.update(traincore.PassStarted(time=100, batches=resumed_at, **facts))
+    bar.update(traincore.Progress(time=110, batches=batches, **facts))
+    return bar
 
 
 @pytest.mark.parametrize(
-    ("meter", "columns", "line"),
+    ("bar", "columns", "line"),
     [
-        (meter_at(50, 100), 99, " 50%|#####     | 50/100 [00:10<00:10,  5.00it/s]  a 0.25  b 1234"),
-        (meter_at(50, 100), 66, " 50%|#####     | 50/100 [00:10<00:10]  a 0.25"),
-        (meter_at(50, 100), 20, " 50%"),
-        (meter_at(90, 100, resumed_at=80), 55, " 90%|######### | 90/100 [00:10<00:10]"),
-        (meter_at(50, None), 99, "50 [00:10,  5.00it/s]  a 0.25  b 1234"),
-        (meter_at(50, 3), 30, "50 [00:10]"),
+        (bar_at(50, 100), 99, " 50%|#####     | 50/100 [00:10<00:10,  5.00it/s]  a 0.25  b 1234"),
+        (bar_at(50, 100), 66, " 50%|#####     | 50/100 [00:10<00:10]  a 0.25"),
+        (bar_at(50, 100), 20, " 50%"),
+        (bar_at(90, 100, resumed_at=80), 55, " 90%|######### | 90/100 [00:10<00:10]"),
+        (bar_at(50, None), 99, "50 [00:10,  5.00it/s]  a 0.25  b 1234"),
+        (bar_at(50, 3), 30, "50 [00:10]"),
     ],
     ids=["wide", "whole values only", "narrow", "resumed", "no length", "untrue length"],
 )
-def test_the_bar(meter, columns, line):
-    assert meter.line(["a 0.25", "b 1234"], columns=columns, bar=" #") == f"epoch 2/9 train {line}"
+def test_the_bar(bar, columns, line):
+    assert (
+        bar.line(["a 0.25", "b 1234"], columns=columns, characters=" #")
+        == f"epoch 2/9 train {line}"
+    )

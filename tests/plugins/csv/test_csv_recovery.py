@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import traincore
 from traincore._history.lineage import latest_attempt, lineage
 from traincore._history.writer import JournalWriter
-from traincore_csv import Csv, _layout, _sink
+from traincore_csv import Csv, _formatter, _sink
 from traincore_csv._file import CsvFile
 
 
@@ -128,7 +128,7 @@ class Killed(BaseException):
 
 @contextmanager
 def killed_at(moment):
-    """Die just before the sink's nth rename, which is how the file and its receipt change."""
+    """Die just before the sink's nth rename, which is how the file and its saved state change."""
     renames, replace = itertools.count(), Path.replace
 
     def dying_replace(source, target):
@@ -259,8 +259,8 @@ def test_a_thousand_names_one_by_one_share_copies_of_the_file(tmp_path, monkeypa
 
     def slow_rewrite(file, *arguments):
         rewrite(file, *arguments)
-        copied.append(file.receipt.size)
-        clock.now += file.receipt.size / 1e8
+        copied.append(file.state.size)
+        clock.now += file.state.size / 1e8
 
     monkeypatch.setattr(CsvFile, "rewrite", slow_rewrite)
     monkeypatch.setattr(_sink, "time", mock.Mock(monotonic=lambda: clock.now))
@@ -276,12 +276,12 @@ def test_a_thousand_names_one_by_one_share_copies_of_the_file(tmp_path, monkeypa
     attempt.close()
 
 
-def test_a_resume_does_not_spell_the_old_rows_again(tmp_path):
+def test_a_resume_does_not_format_the_old_rows_again(tmp_path):
     attempt = Attempt(tmp_path).log(*[{"loss": 0.5}] * 60_000).log({"superseded": 1})
     attempt.log(*[{"loss": 0.5}] * 20_000).sink.flush_sink()
     attempt.log({"loss": 1.0}).kill()
     with mock.patch.object(
-        _layout.Layout, "rows", autospec=True, side_effect=_layout.Layout.rows
+        _formatter.CsvFormatter, "rows", autospec=True, side_effect=_formatter.CsvFormatter.rows
     ) as rows:
         attempt = Attempt(tmp_path, cut=59_000)
     attempt.close()

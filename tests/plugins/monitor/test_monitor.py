@@ -13,7 +13,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 import traincore
 from support import training
 from support.recording import Sink
-from traincore_monitor import _pace
+from traincore_monitor import _step_timer
 
 
 def start(folder, state=None, *others, **options):
@@ -150,11 +150,11 @@ def test_several_optimizers_and_groups_each_have_a_name(tmp_path, model):
         "body": torch.optim.SGD(groups, lr=0.1),
         "head": Wrapper(torch.optim.SGD(model[2].parameters(), lr=0.3)),
     }
-    stranger = torch.optim.SGD(model.parameters(), lr=0.4)
+    other = torch.optim.SGD(model.parameters(), lr=0.4)
     with start(tmp_path, state) as run:
         for _ in run.train([0]):
             loss_of(model).backward()
-            for optimizer in (stranger, *state.values()):
+            for optimizer in (other, *state.values()):
                 optimizer.step()
     values = traincore.history(tmp_path)[0].values
     assert {k: v for k, v in values.items() if k.startswith(("lr", "grad"))} == {
@@ -200,7 +200,7 @@ def test_histograms_of_weights_and_unscaled_gradients(tmp_path):
 
 def test_time_for_data_and_computing_leaves_out_all_else(tmp_path, monkeypatch):
     now = [0]
-    monkeypatch.setattr(_pace, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(_step_timer, "perf_counter", lambda: now[0])
 
     def spend(seconds):
         now[0] += seconds

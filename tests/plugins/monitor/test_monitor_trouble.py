@@ -11,7 +11,7 @@ import traincore
 from support.processes import wait_until
 from support.recording import Sink
 from traincore._values.means import PhaseMetrics
-from traincore_monitor import _guard, _watchdog
+from traincore_monitor import _non_finite, _watchdog
 
 
 def alerts_in(sink):
@@ -45,7 +45,7 @@ def bad_loss_at(*steps, value=math.inf):
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    monkeypatch.setattr(_guard, "uses_accelerator", lambda state: True)
+    monkeypatch.setattr(_non_finite, "uses_accelerator", lambda state: True)
 
 
 @pytest.mark.parametrize("monitor_first", [False, True])

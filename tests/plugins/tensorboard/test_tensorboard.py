@@ -34,7 +34,7 @@ from support.tensorboard_reader import (
 from traincore._history.lineage import latest_attempt, lineage
 from traincore._history.writer import JournalWriter
 from traincore._types.records import with_media
-from traincore_tensorboard import TensorBoard, _landmarks, _resume
+from traincore_tensorboard import TensorBoard, _index, _resume
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 MARKUP = (
@@ -195,9 +195,9 @@ ATTEMPTS = st.fixed_dictionaries(
 
 
 @settings(max_examples=60)
-@given(st.lists(ATTEMPTS, min_size=1, max_size=5), st.sampled_from([1, 150, _landmarks.SPACING]))
+@given(st.lists(ATTEMPTS, min_size=1, max_size=5), st.sampled_from([1, 150, _index.SPACING]))
 def test_after_any_kills_the_files_equal_the_history(plans, spacing):
-    with tempfile.TemporaryDirectory() as name, mock.patch.object(_landmarks, "SPACING", spacing):
+    with tempfile.TemporaryDirectory() as name, mock.patch.object(_index, "SPACING", spacing):
         folder, history = Path(name), []
         for plan in plans:
             kept = history[: max(0, len(history) - plan["lost_records"])]
@@ -227,24 +227,24 @@ def test_a_kill_while_resuming_loses_no_media(tmp_path, monkeypatch):
     assert read_media_steps(tmp_path) == {"train/picture": [1, 2, 3, 4, 5]}
 
 
-@pytest.mark.parametrize("notes", ["whole", "torn", "garbled"])
-def test_a_resume_reads_only_the_events_near_its_cut(notes, tmp_path, monkeypatch):
-    monkeypatch.setattr(_landmarks, "SPACING", 200)
+@pytest.mark.parametrize("index", ["whole", "torn", "garbled"])
+def test_a_resume_reads_only_the_events_near_its_cut(index, tmp_path, monkeypatch):
+    monkeypatch.setattr(_index, "SPACING", 200)
     Attempt(tmp_path).train(1, 30)
     Attempt(tmp_path, cut=25).train(26, 60)
     file = tmp_path / "landmarks"
     data = file.read_bytes()
-    file.write_bytes({"whole": data, "torn": data[:-3], "garbled": data[::-1]}[notes])
+    file.write_bytes({"whole": data, "torn": data[:-3], "garbled": data[::-1]}[index])
     with mock.patch.object(_resume, "_skip_to_record_of", wraps=_resume._skip_to_record_of) as read:
         assert Attempt(tmp_path, cut=50).had == 50
-    assert read.call_count in ([51] if notes == "garbled" else range(2, 7))
+    assert read.call_count in ([51] if index == "garbled" else range(2, 7))
     assert read_scalars(tmp_path) == curves_in_files(tmp_path) == curves_of_history(tmp_path)
 
 
-@pytest.mark.parametrize("spacing", [1, _landmarks.SPACING])
+@pytest.mark.parametrize("spacing", [1, _index.SPACING])
 @pytest.mark.parametrize("damage", ["flip a bit", "delete a file", "delete the folder"])
 def test_damage_is_mended_from_the_journal(tmp_path, damage, spacing, monkeypatch):
-    monkeypatch.setattr(_landmarks, "SPACING", spacing)
+    monkeypatch.setattr(_index, "SPACING", spacing)
     Attempt(tmp_path).train(1, 10)
     Attempt(tmp_path, cut=10).train(11, 20)
     path = event_files(tmp_path)[0]
@@ -406,7 +406,7 @@ def test_the_plugin_needs_no_torch_and_draws_no_random_number(tmp_path):
 import pathlib, pickle, random, sys, numpy, traincore
 states = lambda: pickle.dumps((random.getstate(), numpy.random.get_state()))
 before, folder = states(), pathlib.Path({str(tmp_path)!r})
-from traincore_tensorboard import TensorBoard, _landmarks, _resume
+from traincore_tensorboard import TensorBoard, _index, _resume
 sink, media = TensorBoard(), {{"note": traincore.Text("hi")}}
 info = traincore.SinkInfo(run_id="id", run_folder=folder, folder=folder, hparams={{"a": 1}})
 sink.open_sink(info)

@@ -20,7 +20,7 @@ from support.processes import Child, run_child, run_script, wait_until
 from support.servers import Standin, hurry_sinks
 from support.visdom_page import chromium_tab, visdom_page
 from support.visdom_server import VERSIONS, VisdomServer
-from traincore_visdom import Visdom, _board, _client, _sink
+from traincore_visdom import Visdom, _client, _pane_sync, _sink
 
 MARKUP = '<img src=x onerror="window.ran = true"> & <b>$5$</b>'
 
@@ -238,7 +238,7 @@ def test_media_under_ever_new_names_are_all_shown_but_only_the_newest_are_kept(
     server, folder, monkeypatch
 ):
     texts = [traincore.Text(f"text {number}") for number in range(10)]
-    monkeypatch.setattr(_board, "_MOST_MEDIA_BYTES", 3 * texts[0].nbytes)
+    monkeypatch.setattr(_pane_sync, "_MAX_MEDIA_BYTES", 3 * texts[0].nbytes)
     with start(folder, server.url) as run:
         for number, text in enumerate(texts):
             run.log({f"t{number}": text})
@@ -347,7 +347,7 @@ def test_training_goes_on_while_the_server_hangs(server, folder, caplog, monkeyp
         train(run, 5)
         wait_until(lambda: shown_losses(server, folder))
         with server.frozen(), monkeypatch.context() as patch:
-            patch.setattr(_client, "PATIENCE", 0.1)
+            patch.setattr(_client, "TIMEOUT", 0.1)
             train(run, 500)
             wait_until(lambda: warnings_in(caplog))
             [warning] = warnings_in(caplog)

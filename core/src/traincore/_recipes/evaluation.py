@@ -11,6 +11,7 @@ from traincore._recipes.arguments import check_loader, check_run, no_batches
 from traincore._recipes.loss import LossFunction, LossRunner
 from traincore._recipes.models import Device, Placement, Precision, evaluating
 from traincore._run.run import Run
+from traincore._types.names import split_name
 from traincore._types.records import Media
 from traincore._values.means import Means, means_of
 from traincore._values.numbers import is_metric_object, resolve_all, take_number, take_weight
@@ -57,7 +58,7 @@ def evaluate_in(run: Run, name: str, runner: LossRunner, model: nn.Module, loade
 
 
 def _remember_results(run: Run, metrics: Mapping[str, float]) -> None:
-    _latest_results[run] = {name.partition("/")[2]: value for name, value in metrics.items()}
+    _latest_results[run] = {split_name(name)[1]: value for name, value in metrics.items()}
 
 
 def _run_batches(runner: LossRunner, model: nn.Module, batches: Iterable[Any]) -> int:

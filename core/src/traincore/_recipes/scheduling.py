@@ -7,6 +7,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from traincore._recipes.run_state import add_to_state
 from traincore._run.run import Run
 from traincore._types.errors import ConfigError, suggest
+from traincore._types.names import split_name
 
 
 class SchedulerStepper:
@@ -48,7 +49,7 @@ def _parse(scheduler: Any, on: str, has_val: bool) -> tuple[str | None, str | No
         if isinstance(scheduler, ReduceLROnPlateau):
             raise ConfigError(f'A {kind} steps on a metric. Pass schedule_on="val/loss", say.')
         return on, None
-    phase, _, name = str(on).partition("/")
+    phase, name = split_name(str(on))
     if phase not in ("val", "epoch") or not name:
         raise ConfigError(
             'schedule_on must be "step", "epoch", or a metric such as "val/loss" or "epoch/loss", '

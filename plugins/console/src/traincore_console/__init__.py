@@ -1,4 +1,4 @@
-"""Shows progress bars, results and a closing summary."""
+"""The `console` plugin: a run's progress and results, and the commands `runs` and `plot`."""
 
 from traincore_console._sink import Console
 

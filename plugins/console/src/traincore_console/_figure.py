@@ -1,4 +1,4 @@
-"""Drawing curves with Matplotlib. Only `traincore plot` imports this."""
+"""Draws curves with Matplotlib. Only `traincore plot` imports this."""
 
 import io
 import math
@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from traincore_console._metrics import Curve, MovingAverage
+from traincore import MovingAverage, split_name
+from traincore_console._series import Series
 from traincore_console._text import printable
 
 _SETTINGS: Any = {
     "text.usetex": False,
-    "agg.path.chunksize": 10_000,  # or a long noisy curve overflows the renderer
+    "agg.path.chunksize": 10_000,  # a long noisy curve overflows the renderer without it
     "axes.grid": True,
     "grid.alpha": 0.3,
     "axes.spines.top": False,
@@ -27,7 +28,7 @@ _LONGEST_LABEL = 60
 
 
 def draw(
-    runs: Mapping[str, Mapping[str, Curve]],
+    runs: Mapping[str, Mapping[str, Series]],
     names: Sequence[str],
     *,
     smoothing: float,
@@ -49,8 +50,8 @@ def draw(
             axes.set_title(printable(name, _LONGEST_LABEL), parse_math=False)
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
             axes.set_yscale("log" if log_y else "linear")
-            # The other phases' points are means already, and too few: an average would only lag.
-            weight = smoothing if name.startswith("train/") else 0
+            # Only training curves are smoothed. The other phases' points are already means.
+            weight = smoothing if split_name(name)[0] == "train" else 0
             for run, curves in runs.items():
                 if name in curves:
                     _add_curve(axes, curves[name], weight, styles[run])
@@ -60,7 +61,7 @@ def draw(
     return picture.getvalue()
 
 
-def _add_curve(axes: Axes, curve: Curve, smoothing: float, style: Mapping[str, Any]) -> None:
+def _add_curve(axes: Axes, curve: Series, smoothing: float, style: Mapping[str, Any]) -> None:
     values: Sequence[float] = curve.values
     if smoothing:
         axes.plot(curve.steps, values, color=style["color"], alpha=0.25, linewidth=0.8, zorder=1.9)
@@ -73,6 +74,6 @@ def _add_legend(figure: Figure, styles: Mapping[str, Mapping[str, Any]], columns
     legend = figure.legend(
         handles, ["run"] * len(handles), loc="outside lower center", ncols=columns, frameon=False
     )
-    # Set afterwards, since a legend reads a leading underscore and dollar signs as commands.
+    # The labels are set afterwards, because `legend` treats a leading _ and $...$ specially.
     for text, run in zip(legend.get_texts(), styles, strict=True):
         text.set(text=printable(run), parse_math=False)

@@ -1,12 +1,12 @@
-"""The wording of the lines that stay on the screen."""
+"""The text of the console's permanent lines: all its output but the progress bar."""
 
 from collections.abc import Mapping
 
 from tqdm import tqdm
 
 import traincore
-from traincore import Alert, Outcome, Record, SinkInfo
-from traincore_console._metrics import Extremes
+from traincore import Alert, Outcome, Record, SinkInfo, join_name
+from traincore_console._metric_summary import MetricSummary
 from traincore_console._text import indented, number, omitted, printable, table
 
 _ALERT_LINES = 50
@@ -42,19 +42,22 @@ def alert(event: Alert) -> list[str]:
     return [f"{_where(event)}  ALERT: {first.lstrip()}", *rest]
 
 
-def summary(outcome: Outcome, seconds: float, metrics: Mapping[str, Extremes]) -> list[str]:
+def summary(outcome: Outcome, seconds: float, metrics: Mapping[str, MetricSummary]) -> list[str]:
     reason = f": {printable(outcome.reason)}" if outcome.reason else ""
     took = tqdm.format_interval(seconds)
     lines = [f"{outcome.capitalize()} at step {outcome.step} after {took}{reason}"]
     if metrics:
-        rows = [
-            [name, *(f"{number(p.value)} (epoch {p.epoch})" for p in (m.last, m.lowest, m.highest))]
-            for name, m in metrics.items()
-        ]
+        rows = [[name, *_summary_cells(metric)] for name, metric in metrics.items()]
         lines += [f"  {line}" for line in table(["metric", "last", "lowest", "highest"], rows)]
     if outcome.checkpoint:
         lines.append(f"Newest checkpoint: {printable(str(outcome.checkpoint.path))}")
     return lines
+
+
+def _summary_cells(metric: MetricSummary) -> list[str]:
+    values = metric.last, metric.lowest.value, metric.highest.value
+    epochs = metric.last_epoch, metric.lowest_epoch, metric.highest_epoch
+    return [f"{number(v)} (epoch {epoch})" for v, epoch in zip(values, epochs, strict=True)]
 
 
 def _where(position: Record | Alert) -> str:
@@ -62,4 +65,4 @@ def _where(position: Record | Alert) -> str:
 
 
 def _full_name(record: Record, name: str) -> str:
-    return printable(f"{record.phase}/{name}")
+    return printable(join_name(record.phase, name))

@@ -1,17 +1,15 @@
-"""`traincore plot`: reading the curves of one or several runs."""
+"""`traincore plot`: draws the curves of one or several runs to a file."""
 
 import os
-from array import array
-from collections import defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from traincore import ConfigError, iter_history, write_atomically
-from traincore_console._choice import metrics_named, unknown
-from traincore_console._metrics import Curve
+from traincore import ConfigError, write_atomically
+from traincore_console._metric_names import metrics_named, unknown_name_error
+from traincore_console._series import read_series
 
 _MAX_PANELS = 24
 
@@ -54,7 +52,7 @@ def plot(
         raise ConfigError(
             "Plotting needs Matplotlib, the console plugin's extra [plot]: pip install matplotlib"
         )
-    runs = {label: _curves(folder) for label, folder in _labelled(folders).items()}
+    runs = {label: read_series(folder) for label, folder in _labelled(folders).items()}
     names = _chosen(patterns, list({name: None for curves in runs.values() for name in curves}))
 
     from traincore_console._figure import draw  # Matplotlib is optional, and slow to import
@@ -67,20 +65,10 @@ def plot(
 
 
 def _labelled(folders: Sequence[Path]) -> dict[str, Path]:
-    """Each run under its path from the folder that they all share."""
+    """Label each run with its path relative to the runs' common parent folder."""
     real = [folder.resolve() for folder in folders]
     shared = os.path.commonpath([path.parent for path in real])
     return {str(path.relative_to(shared)): f for path, f in zip(real, folders, strict=True)}
-
-
-def _curves(folder: Path) -> dict[str, Curve]:
-    curves: dict[str, Curve] = defaultdict(lambda: Curve(array("d"), array("d")))
-    for record in iter_history(folder):
-        for name, value in record.values.items():
-            curve = curves[f"{record.phase}/{name}"]
-            curve.steps.append(record.step)
-            curve.values.append(value)
-    return dict(curves)
 
 
 def _chosen(patterns: Sequence[str], logged: list[str]) -> list[str]:
@@ -89,7 +77,9 @@ def _chosen(patterns: Sequence[str], logged: list[str]) -> list[str]:
     chosen: dict[str, None] = {}
     for pattern in patterns or ["*"]:
         if not (names := metrics_named(pattern, logged)):
-            raise unknown(f"None of these runs has a metric {pattern!r}.", pattern, logged)
+            raise unknown_name_error(
+                f"None of these runs has a metric {pattern!r}.", pattern, logged
+            )
         chosen |= dict.fromkeys(names)
     if len(chosen) > _MAX_PANELS:
         click.echo(

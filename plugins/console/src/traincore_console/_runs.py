@@ -1,4 +1,4 @@
-"""`traincore runs`: the runs below a folder, side by side."""
+"""`traincore runs`: lists the runs below a folder in a table."""
 
 import json
 import math
@@ -10,9 +10,18 @@ from typing import Any
 
 import click
 
-from traincore import ConfigError, TraincoreError, flatten_hparams, iter_history, read_run, warn
-from traincore_console._choice import metrics_named, unknown
-from traincore_console._metrics import Extremes, is_evaluation, track
+from traincore import (
+    ConfigError,
+    TraincoreError,
+    flatten_hparams,
+    is_evaluation,
+    iter_history,
+    read_run,
+    split_name,
+    warn,
+)
+from traincore_console._metric_names import metrics_named, unknown_name_error
+from traincore_console._metric_summary import MetricSummary, add_record
 from traincore_console._text import printable, table
 
 _OWN_COLUMNS = ("run", "status", "step")
@@ -20,7 +29,9 @@ _DEFAULT_METRICS = 6
 
 
 @dataclass
-class _Row:
+class _RunRow:
+    """One run's line in the table."""
+
     run: str
     path: Path
     status: str = "unreadable"
@@ -64,12 +75,14 @@ def runs(folder: Path, patterns: Sequence[str], sort: str, reverse: bool, as_jso
     metrics = [] if patterns else _default_metrics(logged)
     for pattern in patterns:
         if not (columns := _metric_columns(pattern, logged)):
-            raise unknown(f"No run in {folder} has a metric {pattern!r}.", pattern, logged)
+            raise unknown_name_error(
+                f"No run in {folder} has a metric {pattern!r}.", pattern, logged
+            )
         metrics += columns
     if sort not in (*_OWN_COLUMNS, *hparams):
         if len(columns := _metric_columns(sort, logged)) != 1:
             choices = columns or [*_OWN_COLUMNS, *hparams, *logged]
-            raise unknown(f"Cannot sort by {sort!r}.", sort, choices)
+            raise unknown_name_error(f"Cannot sort by {sort!r}.", sort, choices)
         metrics.append(sort := columns[0])
     metrics = list(dict.fromkeys(metrics))
     rows = _sorted(rows, sort, reverse)
@@ -92,16 +105,16 @@ def _run_folders(folder: Path) -> Iterator[Path]:
         seen.add(real)
 
 
-def _read(path: Path, root: Path) -> _Row:
+def _read(path: Path, root: Path) -> _RunRow:
     absolute = path.resolve()
-    row = _Row(absolute.name if path == root else str(path.relative_to(root)), absolute)
-    metrics: dict[str, Extremes] = {}
+    row = _RunRow(absolute.name if path == root else str(path.relative_to(root)), absolute)
+    metrics: dict[str, MetricSummary] = {}
     step = 0
     try:
         info = read_run(path)
         for record in iter_history(path):
             step = record.step
-            track(metrics, record)
+            add_record(metrics, record)
     except TraincoreError as error:
         warn(printable(str(error)))
         return row
@@ -109,12 +122,12 @@ def _read(path: Path, root: Path) -> _Row:
     row.hparams, row.logged = flatten_hparams(info.hparams), list(metrics)
     for name, metric in metrics.items():
         row.values |= {f"{name}:min": metric.lowest.value, f"{name}:max": metric.highest.value}
-    row.values |= {name: metric.last.value for name, metric in metrics.items()}
+    row.values |= {name: metric.last for name, metric in metrics.items()}
     return row
 
 
 def _default_metrics(logged: list[str]) -> list[str]:
-    evaluated = [name for name in logged if is_evaluation(name.partition("/")[0])]
+    evaluated = [name for name in logged if is_evaluation(split_name(name)[0])]
     return (evaluated or logged)[:_DEFAULT_METRICS]
 
 
@@ -125,18 +138,18 @@ def _metric_columns(pattern: str, logged: list[str]) -> list[str]:
     return metrics_named(pattern, logged)
 
 
-def _differs(rows: list[_Row], hparam: str) -> bool:
+def _differs(rows: list[_RunRow], hparam: str) -> bool:
     return len({repr(row.hparams.get(hparam, ...)) for row in rows if row.step is not None}) > 1
 
 
-def _sorted(rows: list[_Row], column: str, reverse: bool) -> list[_Row]:
+def _sorted(rows: list[_RunRow], column: str, reverse: bool) -> list[_RunRow]:
     """Numbers before text, and rows with no value or NaN last in either direction."""
 
-    def key(row: _Row) -> tuple[bool, Any]:
+    def key(row: _RunRow) -> tuple[bool, Any]:
         value = row.get(column)
         return (False, value) if isinstance(value, int | float) else (True, str(value))
 
-    def is_blank(row: _Row) -> bool:
+    def is_blank(row: _RunRow) -> bool:
         value = row.get(column)
         return value is None or (isinstance(value, float) and math.isnan(value))
 
@@ -144,12 +157,14 @@ def _sorted(rows: list[_Row], column: str, reverse: bool) -> list[_Row]:
     return filled + [row for row in rows if is_blank(row)]
 
 
-def _as_cells(row: _Row, hparams: list[str], metrics: list[str]) -> list[object]:
-    in_full = [str(row.hparams.get(name, "")) for name in hparams]  # rounding could hide a change
+def _as_cells(row: _RunRow, hparams: list[str], metrics: list[str]) -> list[object]:
+    in_full = [
+        str(row.hparams.get(name, "")) for name in hparams
+    ]  # rounding could hide a difference
     return [row.run, row.status, row.step, *in_full, *map(row.values.get, metrics)]
 
 
-def _as_object(row: _Row, metrics: list[str]) -> dict[str, Any]:
+def _as_object(row: _RunRow, metrics: list[str]) -> dict[str, Any]:
     values = {name: row.values[name] for name in metrics if name in row.values}
     return {
         "run": row.run,

@@ -7,12 +7,25 @@ from dataclasses import dataclass
 from functools import partial
 
 import traincore
-from traincore import Alert, ConfigError, Event, Outcome, Record, SinkInfo, hookimpl, option
+from traincore import (
+    Alert,
+    ConfigError,
+    Event,
+    MovingAverage,
+    Outcome,
+    Record,
+    SinkInfo,
+    hookimpl,
+    is_evaluation,
+    join_name,
+    option,
+)
 from traincore_console import _lines
-from traincore_console._meter import Meter, PassEvent
-from traincore_console._metrics import Extremes, MovingAverage, is_evaluation, matches, track
-from traincore_console._ration import Ration
-from traincore_console._screens import choose_screen
+from traincore_console._line_limiter import LineLimiter
+from traincore_console._metric_names import matches
+from traincore_console._metric_summary import MetricSummary, add_record
+from traincore_console._outputs import choose_output
+from traincore_console._progress_bar import PassEvent, ProgressBar
 from traincore_console._text import number, printable
 
 
@@ -44,17 +57,17 @@ class Console:
     def open_sink(self, info: SinkInfo) -> int:
         self._info = info
         self._started = time.monotonic()
-        self._meter = Meter()
+        self._bar = ProgressBar()
         self._averages: dict[str, MovingAverage | None] = {}  # None for a name that is not shown
-        self._extremes: dict[str, Extremes] = {}
-        # Apart, so that a flood of one kind cannot crowd out another.
-        self._results, self._media = Ration("results"), Ration("texts and tables")
-        self._alerts = Ration("alerts")
-        self._screen = choose_screen(self.interval)
-        self._screen.write(_lines.opening(info))
+        self._summaries: dict[str, MetricSummary] = {}
+        # Each kind has its own limit, so that many of one kind cannot hide the others.
+        self._results, self._media = LineLimiter("results"), LineLimiter("texts and tables")
+        self._alerts = LineLimiter("alerts")
+        self._output = choose_output(self.interval)
+        self._output.write(_lines.opening(info))
         for record in info.history(skip_train=True):
-            self._remember(record)
-        self._taken = info.cut
+            self._add_to_summaries(record)
+        self._last_number = info.cut
         return info.cut
 
     @hookimpl
@@ -62,24 +75,24 @@ class Console:
         lines = []
         for record in records:
             if record.phase == "train":
-                self._smooth(record)
+                self._add_to_averages(record)
             else:
-                self._remember(record)
+                self._add_to_summaries(record)
                 lines += self._result_lines(record)
             if record.media and self.max_lines:
                 lines += self._media_lines(record)
-        self._taken = records[-1].number
+        self._last_number = records[-1].number
         if lines:
-            self._screen.write(lines)
+            self._output.write(lines)
 
     @hookimpl
     def handle_event(self, event: Event) -> None:
         if isinstance(event, PassEvent):
-            self._meter.follow(event)
+            self._bar.update(event)
         elif isinstance(event, Alert) and (
-            lines := self._alerts.admit(lambda: _lines.alert(event))
+            lines := self._alerts.allow(lambda: _lines.alert(event))
         ):
-            self._screen.write(lines)
+            self._output.write(lines)
 
     @hookimpl
     def flush_sink(self) -> None:
@@ -87,17 +100,19 @@ class Console:
 
     @hookimpl
     def close_sink(self, outcome: Outcome) -> None:
-        for record in self._info.history(self._taken, sys.maxsize):  # any that were undelivered
-            self._remember(record)
+        # The summary also covers any records that were not delivered before the close.
+        for record in self._info.history(self._last_number, sys.maxsize):
+            self._add_to_summaries(record)
         self._draw(final=True)
-        skipped = [*self._results.report(), *self._media.report(), *self._alerts.report()]
+        limiters = self._results, self._media, self._alerts
+        dropped = [line for limiter in limiters for line in limiter.report_dropped()]
         seconds = time.monotonic() - self._started
-        self._screen.write(skipped + _lines.summary(outcome, seconds, self._extremes))
+        self._output.write(dropped + _lines.summary(outcome, seconds, self._summaries))
 
     def _wants(self, name: str) -> bool:
-        return matches(self.keys, name, f"train/{name}", f"epoch/{name}")
+        return matches(self.keys, name, join_name("train", name), join_name("epoch", name))
 
-    def _smooth(self, record: Record) -> None:
+    def _add_to_averages(self, record: Record) -> None:
         averages = self._averages
         for name, value in record.scalars.items():
             if name not in averages:
@@ -105,9 +120,9 @@ class Console:
             if average := averages[name]:
                 average.add(value)
 
-    def _remember(self, record: Record) -> None:
+    def _add_to_summaries(self, record: Record) -> None:
         if is_evaluation(record.phase):
-            track(self._extremes, record)
+            add_record(self._summaries, record)
 
     def _result_lines(self, record: Record) -> list[str]:
         values = record.scalars
@@ -115,17 +130,17 @@ class Console:
             values = {name: value for name, value in values.items() if self._wants(name)}
         elif not values:
             return []
-        return self._results.admit(partial(_lines.result, record, values))
+        return self._results.allow(partial(_lines.result, record, values))
 
     def _media_lines(self, record: Record) -> list[str]:
         return [
             line
             for name, value in record.media.items()
             if isinstance(value, traincore.Text | traincore.Table)
-            for line in self._media.admit(partial(_lines.media, record, name, self.max_lines))
+            for line in self._media.allow(partial(_lines.media, record, name, self.max_lines))
         ]
 
     def _draw(self, *, final: bool) -> None:
-        if self._meter.position:
+        if self._bar.position:
             values = [f"{printable(n)} {number(a.value)}" for n, a in self._averages.items() if a]
-            self._screen.draw(self._meter, values, final=final)
+            self._output.draw(self._bar, values, final=final)

@@ -1,4 +1,4 @@
-"""Numbers, tables and users' text as lines that cannot command a terminal."""
+"""Formats numbers, tables and users' text, with terminal control characters escaped."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _LONGEST_CELL = 200
 
 
 def printable(text: str, limit: int = _LONGEST_LINE) -> str:
-    """The text on one line, with what is not printable spelt as Python would spell it."""
+    """The text on one line, with unprintable characters as Python escapes."""
     if len(text) > limit:
         text = text[:limit] + "..."
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -1,4 +1,4 @@
-"""Writes the run's history to metrics.csv."""
+"""The `csv` plugin, which writes the run's history to metrics.csv."""
 
 from traincore_csv._sink import Csv
 

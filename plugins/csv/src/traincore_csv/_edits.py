@@ -1,8 +1,8 @@
-"""Telling a user's changes from what a crash leaves, and keeping the changed file.
+"""Tells a metrics.csv that a user edited from one that a crash cut short.
 
-A crash leaves a beginning of what the sink was writing, and the journal can say what that was.
-Any other file was changed by someone. Nothing is ever read back from it, so it does not matter
-how a spreadsheet spelt it.
+A crash leaves a prefix of what the sink was writing, which can be checked against the journal. Any
+other contents are an edit. Values are never parsed from the file, so it does not matter how a
+spreadsheet formatted them.
 """
 
 import os
@@ -15,32 +15,37 @@ from pathlib import Path
 from typing import BinaryIO
 
 from traincore import TraincoreError, iter_history, warn
-from traincore_csv._layout import Layout, new_columns
-from traincore_csv._receipt import Receipt
+from traincore_csv._file_state import CsvFileState
+from traincore_csv._formatter import CsvFormatter, new_columns
 
 _LONGEST_LINE = 1 << 26
 _ROW_START = re.compile(rb"(\d+(,\d*(,[\d.]*(,.*)?)?)?)?")
 
 
-def continues(file: BinaryIO, run_folder: Path, receipt: Receipt) -> bool:
-    """Whether the rest of the file is only rows that were written after the receipt."""
-    return _holds_only(file, run_folder, receipt.attempt, receipt.last, Layout(receipt.columns))
+def has_only_later_rows(file: BinaryIO, run_folder: Path, state: CsvFileState) -> bool:
+    """Whether the rest of the file is only rows that were written after `state` was saved."""
+    return _holds_only(file, run_folder, state.attempt, state.last, CsvFormatter(state.columns))
 
 
-def shows_history(file: BinaryIO, run_folder: Path, attempt: int) -> bool:
-    """Whether the whole file is a beginning of an attempt's history. Slow, but needs no receipt."""
+def is_prefix_of_history(file: BinaryIO, run_folder: Path, attempt: int) -> bool:
+    """Whether the file is a prefix of an attempt's history. Slow, but needs no saved state."""
     file.seek(0)
     header = file.readline(_LONGEST_LINE).rstrip(b"\0")
     names: list[str] = []
     with suppress(TraincoreError):
         names += new_columns(iter_history(run_folder, attempt=attempt), {})
     size = len(header.removesuffix(b"\n")) + 1
-    width = bisect_left(range(len(names)), size, key=lambda n: len(Layout(names[:n]).header()))
-    layout = Layout(names[:width])
-    return layout.header().startswith(header) and _holds_only(file, run_folder, attempt, 0, layout)
+    width = bisect_left(
+        range(len(names)), size, key=lambda n: len(CsvFormatter(names[:n]).header())
+    )
+    formatter = CsvFormatter(names[:width])
+    return formatter.header().startswith(header) and _holds_only(
+        file, run_folder, attempt, 0, formatter
+    )
 
 
-def keep_aside(path: Path) -> None:
+def rename_edited(path: Path) -> None:
+    """Move the file to the first free name of the form metrics.edited-N.csv, and warn."""
     names = (path.with_name(f"{path.stem}.edited-{n}{path.suffix}") for n in count(1))
     kept = path.rename(next(name for name in names if not os.path.lexists(name)))
     warn(
@@ -49,24 +54,27 @@ def keep_aside(path: Path) -> None:
     )
 
 
-def _holds_only(file: BinaryIO, run_folder: Path, attempt: int, after: int, layout: Layout) -> bool:
+def _holds_only(
+    file: BinaryIO, run_folder: Path, attempt: int, after: int, formatter: CsvFormatter
+) -> bool:
     lines = iter(lambda: file.readline(_LONGEST_LINE), b"")
-    rows = chain(_rows(run_folder, attempt, after, layout), [b""])
+    rows = chain(_rows(run_folder, attempt, after, formatter), [b""])
     return all(
-        line == row or _is_torn(line, row, layout) for line, row in zip(lines, rows, strict=False)
+        line == row or _is_torn(line, row, formatter)
+        for line, row in zip(lines, rows, strict=False)
     )
 
 
-def _rows(run_folder: Path, attempt: int, after: int, layout: Layout) -> Iterator[bytes]:
-    with suppress(KeyError, TraincoreError):  # a row with a new name was not written yet
+def _rows(run_folder: Path, attempt: int, after: int, formatter: CsvFormatter) -> Iterator[bytes]:
+    with suppress(KeyError, TraincoreError):  # a row that needs a new column was never written
         for record in iter_history(run_folder, attempt=attempt, after=after):
-            yield layout.rows([record])
+            yield formatter.rows([record])
 
 
-def _is_torn(line: bytes, row: bytes, layout: Layout) -> bool:
+def _is_torn(line: bytes, row: bytes, formatter: CsvFormatter) -> bool:
     line = line.rstrip(b"\0")  # a power cut can leave zeros for the last blocks
     if line.endswith(b"\n"):
         return False
-    # It can also take the row's record from the journal, and then only the row's shape is known.
-    stops_short = line.count(b",") < 3 + len(layout.names)
+    # A power cut can also lose the row's record in the journal. Then only its form can be checked.
+    stops_short = line.count(b",") < 3 + len(formatter.names)
     return row.startswith(line) or (stops_short and bool(_ROW_START.fullmatch(line)))

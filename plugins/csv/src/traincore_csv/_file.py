@@ -1,4 +1,4 @@
-"""metrics.csv on disk. It grows by whole rows, and any other change replaces it in one step."""
+"""metrics.csv on disk. Rows are appended whole, and any other change replaces it atomically."""
 
 import os
 import zlib
@@ -8,70 +8,67 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from traincore import Record
-from traincore_csv._layout import Layout
-from traincore_csv._receipt import CHUNK, Receipt
+from traincore import Record, replace_atomically
+from traincore_csv._file_state import CHUNK_SIZE, CsvFileState
+from traincore_csv._formatter import CsvFormatter
 
 
 class CsvFile:
-    def __init__(self, path: Path, receipt: Receipt) -> None:
+    """Appends to and rewrites the file, and keeps `state` equal to what it wrote."""
+
+    def __init__(self, path: Path, state: CsvFileState) -> None:
         self.path = path
-        self.receipt = receipt
-        self._layout = Layout(receipt.columns)
-        self._stamp: tuple[int, ...] | None = None
+        self.state = state
+        self._formatter = CsvFormatter(state.columns)
+        self._stat: tuple[int, ...] | None = None
 
     def append(self, records: Sequence[Record]) -> None:
         """Add all of these rows or, on an error, none."""
-        data = self._layout.rows(records)
+        data = self._formatter.rows(records)
         try:
             with self.path.open("ab") as file:
                 file.write(data)
         except OSError:
             with suppress(OSError):
-                os.truncate(self.path, self.receipt.size)
+                os.truncate(self.path, self.state.size)
             raise
-        size, crc = self.receipt.size + len(data), zlib.crc32(data, self.receipt.crc)
-        self.receipt = replace(self.receipt, last=records[-1].number, size=size, crc=crc)
-        self._stamp = self._current_stamp()
+        size, crc = self.state.size + len(data), zlib.crc32(data, self.state.crc)
+        self.state = replace(self.state, last=records[-1].number, size=size, crc=crc)
+        self._stat = self._current_stat()
 
     def rewrite(self, columns: dict[str, int], last: int) -> None:
         """Keep the rows up to number `last`, with empty columns added or dropped at the right."""
-        layout = Layout(columns)
-        added = len(columns) - len(self.receipt.columns)
+        formatter = CsvFormatter(columns)
+        added = len(columns) - len(self.state.columns)
         old_end, new_end = b"," * -added + b"\n", b"," * added + b"\n"
-        chunks = self._rows(last, chunk_size=CHUNK // max(added // 16, 1))
-        partial = self.path.with_name(f".{self.path.name}.partial")
+        chunks = self._rows(last, chunk_size=CHUNK_SIZE // max(added // 16, 1))
         size = crc = 0
-        try:
-            with partial.open("wb") as file:
-                for data in chain([layout.header()], (c.replace(old_end, new_end) for c in chunks)):
-                    size, crc = size + file.write(data), zlib.crc32(data, crc)
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)
-        self.receipt = replace(self.receipt, last=last, size=size, crc=crc, columns=dict(columns))
-        self._layout, self._stamp = layout, self._current_stamp()
+        with replace_atomically(self.path) as partial, partial.open("wb") as file:
+            for data in chain([formatter.header()], (c.replace(old_end, new_end) for c in chunks)):
+                size, crc = size + file.write(data), zlib.crc32(data, crc)
+        self.state = replace(self.state, last=last, size=size, crc=crc, columns=dict(columns))
+        self._formatter, self._stat = formatter, self._current_stat()
 
     def ends_with(self, record: Record) -> bool:
         with suppress(KeyError), self.path.open("rb") as file:
-            ending = b"\n" + self._layout.rows([record])
-            file.seek(max(self.receipt.size - len(ending), 0))
+            ending = b"\n" + self._formatter.rows([record])
+            file.seek(max(self.state.size - len(ending), 0))
             return file.read() == ending
         return False
 
     def is_intact(self, *, thorough: bool) -> bool:
-        """Whether it is as it was written. Unless `thorough`, an unchanged time stamp will do."""
-        stamp = self._current_stamp()
-        if stamp is None:
+        """Whether the file is unchanged. Unless `thorough`, an unchanged `stat` is enough."""
+        stat = self._current_stat()
+        if stat is None:
             return False
-        if thorough or stamp != self._stamp:
+        if thorough or stat != self._stat:
             with self.path.open("rb") as file:
-                if not self.receipt.covers(file) or file.read(1):
+                if not self.state.is_prefix_of(file) or file.read(1):
                     return False
-            self._stamp = stamp
+            self._stat = stat
         return True
 
-    def _current_stamp(self) -> tuple[int, ...] | None:
+    def _current_stat(self) -> tuple[int, ...] | None:
         try:
             status = self.path.stat()
         except FileNotFoundError:

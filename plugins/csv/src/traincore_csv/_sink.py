@@ -11,17 +11,17 @@ from itertools import chain, islice
 from pathlib import Path
 
 from traincore import Record, SinkInfo, hookimpl
-from traincore_csv._edits import continues, keep_aside, shows_history
+from traincore_csv._edits import has_only_later_rows, is_prefix_of_history, rename_edited
 from traincore_csv._file import CsvFile
-from traincore_csv._layout import new_columns
-from traincore_csv._receipt import Receipt
+from traincore_csv._file_state import CsvFileState
+from traincore_csv._formatter import new_columns
 
-# A new column means copying the file. Once that is large, each copy is followed by a pause of ten
-# times its length, so that names that appear one by one share copies and the cost stays linear.
-_LARGE = 1 << 20
+# A new column means copying the file. Once the file is large, the next copy waits ten times as long
+# as the last one took. Names that appear one by one then share copies, and the cost stays linear.
+_LARGE_FILE = 1 << 20
 _PAUSE_FACTOR = 10
 _BATCH = 2000
-_UNRECEIPTED = 1 << 18  # bytes of rows that a resume may have to check against the journal
+_SAVE_STATE_EVERY = 1 << 18  # bytes; a resume checks any later rows against the journal
 
 
 @dataclass(kw_only=True)
@@ -31,81 +31,81 @@ class Csv:
     @hookimpl
     def open_sink(self, info: SinkInfo) -> int:
         self._info = info
-        self._receipt_path = info.folder / "receipt.json"
+        self._state_path = info.folder / "receipt.json"
         path = info.run_folder / "metrics.csv"
-        self._file = CsvFile(path, replace(self._inspect(path), attempt=info.attempt))
-        self._cut_back()
-        self._columns = dict(self._file.receipt.columns)
-        self._taken = self._file.receipt.last
+        self._file = CsvFile(path, replace(self._check_existing(path), attempt=info.attempt))
+        self._drop_superseded()
+        self._columns = dict(self._file.state.columns)
+        self._last_number = self._file.state.last
         self._next_copy = 0.0
-        self._save_receipt()
-        return self._taken
+        self._save_state()
+        return self._last_number
 
     @hookimpl
     def write_records(self, records: Sequence[Record]) -> None:
         self._columns |= new_columns(records, self._columns)
         self._update(records)
-        self._taken = records[-1].number
+        self._last_number = records[-1].number
 
     @hookimpl
     def flush_sink(self) -> None:
         self._update()
-        if self._file.receipt.size > self._receipted + _UNRECEIPTED:
-            self._save_receipt()
+        if self._file.state.size > self._saved_size + _SAVE_STATE_EVERY:
+            self._save_state()
 
     @hookimpl
     def close_sink(self) -> None:
         self._update(closing=True)
-        self._save_receipt()
+        self._save_state()
 
-    def _inspect(self, path: Path) -> Receipt:
-        """Say which part of the file can be reused, after setting it aside if a user changed it."""
+    def _check_existing(self, path: Path) -> CsvFileState:
+        """Return the state of the file's reusable part. A file that a user edited is renamed."""
         folder, attempt = self._info.run_folder, self._info.attempt
-        receipt = Receipt.load(self._receipt_path)
+        state = CsvFileState.load(self._state_path)
         if path.exists():
             with path.open("rb") as file:
-                if receipt and receipt.covers(file):
-                    if continues(file, folder, receipt):
-                        return receipt
+                if state and state.is_prefix_of(file):
+                    if has_only_later_rows(file, folder, state):
+                        return state
                     ours = False
                 else:
-                    writers = [receipt.attempt] if receipt else range(attempt, 0, -1)
-                    ours = any(shows_history(file, folder, writer) for writer in writers)
+                    writers = [state.attempt] if state else range(attempt, 0, -1)
+                    ours = any(is_prefix_of_history(file, folder, writer) for writer in writers)
             if not ours:
-                keep_aside(path)
-        return Receipt(attempt=attempt)
+                rename_edited(path)
+        return CsvFileState(attempt=attempt)
 
-    def _cut_back(self) -> None:
+    def _drop_superseded(self) -> None:
         """Drop the superseded rows, and the columns that only they had."""
-        found = self._file.receipt
+        found = self._file.state
         last = min(found.last, self._info.cut)
         self._file.rewrite({name: n for name, n in found.columns.items() if n <= last}, last)
-        # A row holds its record's time, so if the last is the history's, all before it are too.
+        # A row holds its record's time. So if the last row matches the history, they all do.
         if last and not any(map(self._file.ends_with, self._info.history(last - 1, last))):
             self._file.rewrite({}, 0)
 
     def _update(self, records: Sequence[Record] = (), *, closing: bool = False) -> None:
         file = self._file
-        widening = len(self._columns) > len(file.receipt.columns)
+        widening = len(self._columns) > len(file.state.columns)
         started = time.monotonic()
-        if widening and not closing and file.receipt.size > _LARGE and started < self._next_copy:
+        if widening and not closing and file.state.size > _LARGE_FILE and started < self._next_copy:
             return
         if not file.is_intact(thorough=widening or closing):
             if file.path.exists():
-                keep_aside(file.path)
+                rename_edited(file.path)
             file.rewrite(self._columns, 0)
-            self._save_receipt()
+            self._save_state()
         elif widening:
-            file.rewrite(self._columns, file.receipt.last)
+            file.rewrite(self._columns, file.state.last)
             self._next_copy = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
-            self._save_receipt()
+            self._save_state()
 
-        last = file.receipt.last
-        missed = self._info.history(last, self._taken) if last < self._taken else ()
+        last = file.state.last
+        missed = self._info.history(last, self._last_number) if last < self._last_number else ()
         unwritten = chain(missed, (record for record in records if record.number > last))
         while batch := list(islice(unwritten, _BATCH)):
             file.append(batch)
 
-    def _save_receipt(self) -> None:
-        self._file.receipt.save(self._receipt_path)
-        self._receipted = self._file.receipt.size
+    def _save_state(self) -> None:
+        self._file.state.save(self._state_path)
+        self._saved_size = self._file.state.size

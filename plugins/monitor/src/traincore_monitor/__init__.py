@@ -1,4 +1,4 @@
-"""Logs learning rates, gradients, speed and memory, and watches for trouble."""
+"""The `monitor` plugin: learning rates, gradients, speed and memory, and stalls and NaN."""
 
 from traincore_monitor._plugin import Monitor
 

@@ -8,7 +8,7 @@ _MIB = 1 << 20
 
 def memory_in_use() -> dict[str, float]:
     used = {"cpu_memory_mib": psutil.Process().memory_info().rss / _MIB}
-    # Asking any earlier would start CUDA. The peak is never reset: the script may read it too.
+    # Asking earlier would initialise CUDA. The peak is never reset, because the script may read it.
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         devices = range(torch.cuda.device_count())
         used["gpu_memory_mib"] = sum(map(torch.cuda.memory_allocated, devices)) / _MIB

@@ -1,16 +1,17 @@
-"""The plugin: its options, and the hooks that tie its parts to a run."""
+"""The plugin: its options, and the hooks that call its parts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import traincore
-from traincore import Outcome, Run, hookimpl, option
-from traincore_monitor._guard import Guard
+from traincore import ConfigError, Outcome, Run, hookimpl, option
 from traincore_monitor._memory import memory_in_use
-from traincore_monitor._pace import Pace
+from traincore_monitor._non_finite import NonFiniteCheck
+from traincore_monitor._optimizer_hook import OPTIMIZER_HOOK
+from traincore_monitor._optimizers import Measurement, OptimizerMetrics
+from traincore_monitor._step_timer import StepTimer
 from traincore_monitor._tensors import histogram, named_tensors
-from traincore_monitor._updates import Reading, Updates
 from traincore_monitor._watchdog import Watchdog
 
 
@@ -32,78 +33,89 @@ class Monitor:
     )
     losses: Sequence[str] = option(("loss",), help="The names that the steps log losses under.")
 
+    def __post_init__(self) -> None:
+        self._is_in_use = False
+
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        self._pace = Pace()
-        self._guard: Guard | None = None
-        self._updates = Updates(run)
+        if self._is_in_use:
+            raise ConfigError(
+                "This Monitor is in use by another open Run. Give each run its own Monitor, or "
+                "name the plugin as 'monitor'."
+            )
+        self._timer = StepTimer()
+        self._check: NonFiniteCheck | None = None
+        self._optimizers = OptimizerMetrics(run)
         self._watchdog = Watchdog(self.stall_seconds, run.alert) if self.stall_seconds else None
+        OPTIMIZER_HOOK.add(self._optimizers)
+        self._is_in_use = True
 
     @hookimpl
     def on_step_start(self, run: Run) -> None:
-        if self._guard is None and self.non_finite != "ignore":
-            self._guard = Guard(run, self.losses, stops=self.non_finite == "stop")
-            self._pace.drop_wait()
-        if self._guard:
-            self._guard.start_step()
-        self._updates.watch(
+        if self._check is None and self.non_finite != "ignore":
+            self._check = NonFiniteCheck(run, self.losses, stops=self.non_finite == "stop")
+            self._timer.drop_wait()
+        if self._check:
+            self._check.start_step()
+        self._optimizers.start_step(
             numbers=self._wants_numbers(run), histograms=self._wants_histograms(run)
         )
 
     @hookimpl(tryfirst=True)
     def on_batch_start(self, run: Run) -> None:
         if run.phase == "train":
-            self._pace.start_batch(opens_pass=run.batch == 0)
+            self._timer.start_batch(starts_pass=run.batch == 0)
 
     @hookimpl(trylast=True)
     def on_batch_end(self, run: Run) -> None:
         if run.phase == "train":
-            self._pace.end_batch()
+            self._timer.end_batch()
         if self._watchdog:
-            self._watchdog.feed()
+            self._watchdog.note_progress()
 
-    @hookimpl(trylast=True)  # so that other plugins' time is not taken for a wait for data
+    @hookimpl(trylast=True)  # so that other plugins' time does not count as waiting for data
     def on_step_end(self, run: Run, metrics: Mapping[str, float]) -> None:
-        self._pace.end_step()
-        readings = self._updates.take()
+        self._timer.end_step()
+        measurements = self._optimizers.end_step()
         if self._wants_numbers(run):
-            numbers = self._pace.take() | memory_in_use()
-            readings |= {name: Reading(value) for name, value in numbers.items()}
+            numbers = self._timer.take_means() | memory_in_use()
+            measurements |= {name: Measurement(value) for name, value in numbers.items()}
         if self._wants_histograms(run):
             for name, parameter in named_tensors(run.state, buffers=False):
-                readings[f"weights/{name}"] = Reading(histogram(parameter))
-        for name, (value, weight) in readings.items():
-            if name not in metrics:  # the script's own value stands
+                measurements[f"weights/{name}"] = Measurement(histogram(parameter))
+        for name, (value, weight) in measurements.items():
+            if name not in metrics:  # a value that the script logged has priority
                 run.log({name: value}, weight)
-        if self._guard:
-            self._guard.end_step(metrics)
-        self._pace.start_wait()
+        if self._check:
+            self._check.end_step(metrics)
+        self._timer.start_wait()
 
     @hookimpl(tryfirst=True)
     def on_evaluation_start(self) -> None:
-        self._pace.pause()
+        self._timer.pause()
 
     @hookimpl(trylast=True)
     def on_evaluation_end(self) -> None:
-        self._pace.resume()
+        self._timer.resume()
 
     @hookimpl
     def on_epoch_end(self) -> None:
-        self._settle_losses()
+        self._check_pending_losses()
 
     @hookimpl
     def on_checkpoint_start(self) -> None:
-        self._pace.drop_wait()
-        if self._guard:
-            self._guard.check_before_save()
+        self._timer.drop_wait()
+        if self._check:
+            self._check.check_before_save()
 
     @hookimpl
     def on_run_end(self, outcome: Outcome) -> None:
-        self._updates.close()
+        self._is_in_use = False
+        OPTIMIZER_HOOK.remove(self._optimizers)
         if self._watchdog:
             self._watchdog.close()
-        if outcome in ("completed", "stopped"):  # else the device may never answer
-            self._settle_losses()
+        if outcome in ("completed", "stopped"):  # after a failure, reading from the GPU may hang
+            self._check_pending_losses()
 
     def _wants_numbers(self, run: Run) -> bool:
         return self.every is not None and (run.step % self.every == 0 or run.step == 1)
@@ -111,12 +123,12 @@ class Monitor:
     def _wants_histograms(self, run: Run) -> bool:
         return self.histograms_every is not None and run.step % self.histograms_every == 0
 
-    def _settle_losses(self) -> None:
-        if self._guard is None:
+    def _check_pending_losses(self) -> None:
+        if self._check is None:
             return
-        self._guard.read_losses()
-        while self._guard.never_logged:
+        self._check.read_losses()
+        while self._check.never_logged:
             traincore.warn(
-                f"the monitor watches {self._guard.never_logged.pop()!r}, which no step has logged "
-                "so far. Set its option 'losses' to the names of your losses, or to []."
+                f"the monitor watches {self._check.never_logged.pop()!r}, which no step has "
+                "logged so far. Set its option 'losses' to the names of your losses, or to []."
             )

@@ -1,4 +1,4 @@
-"""A thread that notices when the loop stands still."""
+"""A thread that alerts when the training loop stalls."""
 
 import sys
 import threading
@@ -13,33 +13,33 @@ _OUTERMOST_FRAMES = 3
 class Watchdog:
     """Alerts once for each stall of the thread that made it, and says where that thread is."""
 
-    def __init__(self, patience: float, alert: Callable[[str], None]) -> None:
-        self._patience, self._alert = patience, alert
+    def __init__(self, timeout: float, alert: Callable[[str], None]) -> None:
+        self._timeout, self._alert = timeout, alert
         self._watched = threading.get_ident()
-        self._fed_at = monotonic()
+        self._progress_at = monotonic()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="traincore-monitor", daemon=True)
         self._thread.start()
 
-    def feed(self) -> None:
-        self._fed_at = monotonic()
+    def note_progress(self) -> None:
+        self._progress_at = monotonic()
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
 
     def _watch(self) -> None:
-        reported, pause = None, self._patience
+        reported, pause = None, self._timeout
         while not self._closed.wait(min(pause, threading.TIMEOUT_MAX)):
-            fed_at = self._fed_at
-            pause = fed_at + self._patience - monotonic()
+            progress_at = self._progress_at
+            pause = progress_at + self._timeout - monotonic()
             if pause <= 0:
-                if fed_at != reported:
-                    self._alert(f"No step has finished for {self._patience:g} s.{self._where()}")
-                reported, pause = fed_at, self._patience
+                if progress_at != reported:
+                    self._alert(f"No step has finished for {self._timeout:g} s.{self._where()}")
+                reported, pause = progress_at, self._timeout
 
     def _where(self) -> str:
-        """The script's own lines are outermost, and what it waits for is innermost."""
+        """The outermost frames, which are the script's, and the innermost, where it is stuck."""
         frame = sys._current_frames().get(self._watched)
         if frame is None:
             return ""

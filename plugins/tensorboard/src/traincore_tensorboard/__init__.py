@@ -1,4 +1,4 @@
-"""Writes scalars, media and hparams for TensorBoard."""
+"""The `tensorboard` plugin, which writes scalars, media and hparams for TensorBoard."""
 
 from traincore_tensorboard._sink import TensorBoard
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from traincore import Dashboard, Record, SinkInfo, hookimpl
+from traincore import Dashboard, Record, SinkInfo, hookimpl, replace_atomically
 from traincore_tensorboard._resume import start_file
 from traincore_tensorboard._summaries import RecordEncoder, encode_hparams
 
-# Readers keep the first hparams that they meet, so the latest go in a file that sorts first.
+# Readers keep the first hparams that they load, so the latest go in a file that sorts first.
 _HPARAMS_FILE = "events.out.tfevents.000000.hparams"
 
 
@@ -22,7 +22,7 @@ class TensorBoard(Dashboard):
         folder.mkdir(exist_ok=True)
         _write_hparams(folder, info)
         self._encoder = RecordEncoder(self)
-        self._path, last, self._trail = start_file(folder, info)
+        self._path, last, self._index = start_file(folder, info)
         self._size, self._step = self._path.stat().st_size, last.step
         return last.number
 
@@ -30,11 +30,11 @@ class TensorBoard(Dashboard):
     def write_records(self, records: Sequence[Record]) -> None:
         data = self._encoder.encode(records)
         with self._path.open("r+b") as file:
-            file.seek(self._size)  # a repeated call writes over what the failed one left
+            file.seek(self._size)  # so that a retry overwrites a failed call's partial write
             file.write(data)
         if records[0].step > self._step:
-            self._trail.begin_step(records[0].number)
-        self._trail.add(data)
+            self._index.begin_step(records[0].number)
+        self._index.add(data)
         self._size, self._step = self._size + len(data), records[-1].step
 
 
@@ -42,8 +42,7 @@ def _write_hparams(folder: Path, info: SinkInfo) -> None:
     if not info.hparams:
         (folder / _HPARAMS_FILE).unlink(missing_ok=True)
         return
-    # Not `write_atomically`: readers would take its temporary name for an event file's.
-    partial = folder / ".hparams.partial"
     name = info.name.encode(errors="replace").decode()  # a folder's name need not be UTF-8
-    partial.write_bytes(encode_hparams(info.hparams, trial=f"{name} {info.run_id}"))
-    partial.replace(folder / _HPARAMS_FILE)
+    # The default temporary name would contain "tfevents", so readers would load that file too.
+    with replace_atomically(folder / _HPARAMS_FILE, partial_name=".hparams.partial") as partial:
+        partial.write_bytes(encode_hparams(info.hparams, trial=f"{name} {info.run_id}"))

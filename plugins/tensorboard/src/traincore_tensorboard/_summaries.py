@@ -1,4 +1,4 @@
-"""Records and hparams as TensorBoard's events."""
+"""Encodes records and hparams as TensorBoard's events."""
 # mypy: disable-error-code="import-untyped"
 
 import html
@@ -14,14 +14,14 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 
 import traincore
-from traincore import Dashboard, Record
-from traincore_tensorboard._frames import framed
+from traincore import Dashboard, Record, split_name
+from traincore_tensorboard._tfrecord import to_tfrecords
 
 _LARGEST_EXACT_INTEGER = 2**53
 _COLLAPSING_SPACE = re.compile(r"^ |(?<= ) ", re.MULTILINE)
-_MAX_BLANKS = 64
-# An event, or None if nothing is shown, and the place in it of each number, by bare name.
-_Blank = tuple[Any, list[tuple[str, Any]]]
+_MAX_TEMPLATES = 64
+# A reusable event (None if nothing is shown), and each bare name with its value's field there.
+_Template = tuple[Any, list[tuple[str, Any]]]
 
 
 class RecordEncoder:
@@ -29,9 +29,9 @@ class RecordEncoder:
 
     def __init__(self, dashboard: Dashboard) -> None:
         self._dashboard = dashboard
-        # Most steps log the same names. Choosing among them once, and filling the same message in
-        # again, takes less than half the time.
-        self._blanks: dict[tuple[object, ...], _Blank] = {}
+        # Most steps log the same names. Selecting them once and reusing one protobuf message takes
+        # less than half the time of building a new one.
+        self._templates: dict[tuple[object, ...], _Template] = {}
 
     def encode(self, records: Iterable[Record]) -> bytes:
         payloads, every = [], self._dashboard.every
@@ -41,45 +41,45 @@ class RecordEncoder:
             else:
                 values = record.values
                 shape = record.phase, record.step % every == 0, *values
-                event, slots = self._blanks.get(shape) or self._new_blank(shape, record)
+                event, slots = self._templates.get(shape) or self._new_template(shape, record)
                 for name, slot in slots:
                     slot.simple_value = values[name]
             if event is not None:
                 event.step, event.wall_time = record.step, record.time
                 payloads.append(event.SerializeToString())
-        return framed(payloads)
+        return to_tfrecords(payloads)
 
     def _with_media(self, record: Record) -> Any:
         shown = self._dashboard.select(record)
         summaries = [each for tag, value in shown.items() for each in _summarize(tag, value)]
         return Event(summary=Summary(value=summaries)) if summaries else None
 
-    def _new_blank(self, shape: tuple[object, ...], record: Record) -> _Blank:
-        event, prefix = Event(), f"{record.phase}/"
+    def _new_template(self, shape: tuple[object, ...], record: Record) -> _Template:
+        event = Event()
         tags = self._dashboard.select(record)
-        slots = [(tag.removeprefix(prefix), event.summary.value.add(tag=tag)) for tag in tags]
-        if len(self._blanks) >= _MAX_BLANKS:
-            self._blanks.clear()
-        self._blanks[shape] = event if slots else None, slots
-        return self._blanks[shape]
+        slots = [(split_name(tag)[1], event.summary.value.add(tag=tag)) for tag in tags]
+        if len(self._templates) >= _MAX_TEMPLATES:
+            self._templates.clear()
+        self._templates[shape] = event if slots else None, slots
+        return self._templates[shape]
 
 
 def encode_start(step: int) -> bytes:
-    """The top of a file. It has readers forget what earlier files hold from this step on."""
+    """A file's first events. They make readers drop earlier files' points from this step on."""
     start = Event(wall_time=time.time(), step=step, session_log={"status": SessionLog.START})
-    return _version() + framed([start.SerializeToString()])
+    return _version() + to_tfrecords([start.SerializeToString()])
 
 
 def encode_hparams(hparams: Mapping[str, Any], trial: str) -> bytes:
-    """A whole file. Its step comes before any start, so that no reader forgets it."""
+    """A whole event file. Its step is -1, so that no START event purges it."""
     flat = {name: _hparam(value) for name, value in traincore.flatten_hparams(hparams).items()}
     event = Event(wall_time=time.time(), step=-1, summary=hparams_pb(flat, trial_id=trial))
-    return _version() + framed([event.SerializeToString()])
+    return _version() + to_tfrecords([event.SerializeToString()])
 
 
 def _version() -> bytes:
     event = Event(wall_time=time.time(), file_version="brain.Event:2")
-    return framed([event.SerializeToString()])
+    return to_tfrecords([event.SerializeToString()])
 
 
 def _hparam(value: object) -> str | float:
@@ -131,7 +131,7 @@ def _audio(audio: "traincore.Audio") -> dict[str, Any]:
 
 def _histogram(histogram: "traincore.Histogram") -> dict[str, Any]:
     buckets = histogram.buckets()
-    # Readers take min and max for the outer edges, which would turn empty outer buckets around.
+    # Readers use min and max as the outer edges, so empty outer buckets are left out.
     filled = [index for index, count in enumerate(buckets.counts) if count]
     inner = slice(filled[0], filled[-1] + 1) if filled else slice(0)
     return {
@@ -146,7 +146,7 @@ def _histogram(histogram: "traincore.Histogram") -> dict[str, Any]:
 
 
 def _html(tag: str, markup: str) -> Any:
-    """TensorBoard passes a block of HTML through its Markdown untouched."""
+    """A text summary of one HTML block, which TensorBoard's Markdown leaves untouched."""
     return text_pb(tag, markup).value[0]
 
 

@@ -1,4 +1,4 @@
-"""Draws a run's curves and media on a Visdom server."""
+"""The `visdom` plugin, which draws a run's curves and media on a Visdom server."""
 
 from traincore_visdom._sink import Visdom
 

@@ -1,4 +1,4 @@
-"""Visdom's HTTP protocol, as versions 0.2.4 and 0.3 both speak it.
+"""A client for Visdom's HTTP protocol, which works with servers 0.2.4 and 0.3.
 
 The `visdom` package is not used: plain pip cannot install it on Python 3.11, it waits for ever on
 a hung server, and it returns HTTP errors as if they were answers.
@@ -14,7 +14,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-PATIENCE = 5.0  # seconds
+TIMEOUT = 5.0  # seconds
 _SLOWEST_UPLOAD = 100_000  # bytes a second
 _NOT_LOGGED_IN = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNAUTHORIZED)  # 0.2.4 and 0.3
 
@@ -27,16 +27,18 @@ class VisdomError(Exception):
 
 
 class TooLargeError(VisdomError):
-    """The same request would be refused again."""
+    """The server or a proxy refused a request for its size, so a retry would fail too."""
 
 
 class Login(NamedTuple):
+    """The credentials for a server that requires a login."""
+
     username: str
     password: str
 
 
-class Client:
-    """One environment on one server. Every call is safe to repeat."""
+class VisdomClient:
+    """Reads and writes the panes of one environment on one server. Every call is safe to retry."""
 
     def __init__(
         self, url: str, env: str, login: Login | None, time_left: Callable[[], float | None]
@@ -47,7 +49,7 @@ class Client:
         self._headers = {"Content-Type": "application/json"}
 
     def list_panes(self) -> list[str]:
-        self._call(f"env/{self._env}")  # 0.2.4 fails to list an environment that it lacks
+        self._call(f"env/{self._env}")  # creates it: 0.2.4 cannot list a missing environment
         return list(self._call_for_object("win_data", win=None))
 
     def read(self, pane_id: str) -> Any:
@@ -69,7 +71,7 @@ class Client:
         self._call("close", win=pane_id)
 
     def save(self) -> None:
-        """Have the server write the environment to its disk, which 0.2.4 never does unasked."""
+        """Have the server write the environment to its disk, which 0.2.4 does only on request."""
         self._call("save", data=[self._env])
 
     def _call_for_object(self, route: str, **fields: Any) -> dict[str, Any]:
@@ -109,11 +111,11 @@ class Client:
             )
 
     def _post(self, route: str, request: dict[str, Any]) -> tuple[int, str]:
-        # 0.2.4 would take a bare NaN, and the browser could then not show the pane.
+        # 0.2.4 would accept a bare NaN, and the browser could then not show the pane.
         body = json.dumps(request, allow_nan=False, separators=(",", ":")).encode()
         path = f"{self._address.path.rstrip('/')}/{route}"
         try:
-            with closing(self._connect(PATIENCE + len(body) / _SLOWEST_UPLOAD)) as connection:
+            with closing(self._connect(TIMEOUT + len(body) / _SLOWEST_UPLOAD)) as connection:
                 connection.request("POST", path, body, self._headers)
                 response = connection.getresponse()
                 reply = response.read().decode(errors="replace")

@@ -9,7 +9,7 @@ import traincore
 from traincore_visdom._client import Pane
 from traincore_visdom._plot import plot_layout
 
-_MOST_ROWS = 1000  # a browser stalls on a huge table
+_MAX_ROWS = 1000  # a browser stalls on a huge table
 _SHORTEST_SIDE, _LONGEST_SIDE = 280, 800  # of a new image pane, in pixels
 _TEXT_STYLE = "white-space:pre-wrap;word-break:normal;background:none;border:0;margin:0;padding:4px"
 _CELL_STYLE = "padding:1px 8px;border-bottom:1px solid #ddd;text-align:left;white-space:pre-wrap"
@@ -44,10 +44,10 @@ def text_pane(title: str, text: str) -> Pane:
 
 
 def table_pane(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Pane:
-    body = "".join(_row("td", _CELL_STYLE, row) for row in rows[:_MOST_ROWS])
+    body = "".join(_row("td", _CELL_STYLE, row) for row in rows[:_MAX_ROWS])
     table = f'<table style="border-spacing:0">{_row("th", _HEADER_STYLE, columns)}{body}</table>'
-    if len(rows) > _MOST_ROWS:
-        table = _paragraph(f"The first {_MOST_ROWS:,} of {len(rows):,} rows.") + table
+    if len(rows) > _MAX_ROWS:
+        table = _paragraph(f"The first {_MAX_ROWS:,} of {len(rows):,} rows.") + table
     return _html_pane(title, table)
 
 

@@ -10,7 +10,7 @@ ENV_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
 def env_for(run_name: str) -> str:
-    """The name itself if it is plain, or else a plain one that no other name gives."""
+    """The run's name if it is a valid environment name, or else a cleaned one with a hash."""
     if ENV_NAME.fullmatch(run_name):
         return run_name
     plain = "-".join(re.findall(r"\w[\w.]*", run_name, re.ASCII))
@@ -18,7 +18,7 @@ def env_for(run_name: str) -> str:
 
 
 class PaneIds:
-    """Ids that tell whose a pane is, so that runs and people can share an environment."""
+    """Makes pane ids that name their run, so that several runs can share an environment."""
 
     def __init__(self, info: traincore.SinkInfo) -> None:
         self._run, self._folder = info.run_id, _digest(str(info.run_folder.resolve()))
@@ -27,9 +27,9 @@ class PaneIds:
         return f"traincore-{self._run}-{self._folder}-{kind}-{_digest(name)}"
 
     def is_replaced(self, pane_id: str) -> bool:
-        """Whether this attempt supersedes the pane: this run or one in its folder drew it.
+        """Whether this attempt supersedes the pane, because this run or one in its folder drew it.
 
-        The run's own media are spared, as the history could not bring them back.
+        This run's own media panes are kept, because the history cannot recreate them.
         """
         match pane_id.split("-"):
             case ["traincore", self._run, self._folder, kind, _]:

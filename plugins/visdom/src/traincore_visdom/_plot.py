@@ -10,18 +10,20 @@ from traincore_visdom._curve import Curve, SmoothedCurve
 
 _COLORS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#17becf")
 _COLOR_OF_NAME = dict(zip(("train", "val", "epoch"), _COLORS, strict=False))
-_FAINT = "50"  # an alpha, in hexadecimal
+_RAW_ALPHA = "50"  # an alpha, in hexadecimal
 _FEW_POINTS = 50
 
 
 class Plot:
+    """One plot pane, with a line for each metric or phase."""
+
     def __init__(self, title: str) -> None:
         self.title = title
         self.log_scale = False
         self._lines: dict[str, list[Curve]] = {}
 
     def add_line(self, name: str, smoothing: float) -> Sequence[Curve]:
-        """Return the curves that are to be given each point of the line of this name."""
+        """Return the line's raw curve, and its smoothed one if any. Add each point to both."""
         curves = [Curve(), SmoothedCurve(smoothing)] if smoothing else [Curve()]
         return self._lines.setdefault(name, curves)
 
@@ -33,7 +35,7 @@ class Plot:
         for name, (raw, *smoothed) in self._lines.items():
             color = _COLOR_OF_NAME.get(name) or next(spare)
             traces += [_trace(name, raw), *(_trace(f"{name} (smoothed)", c) for c in smoothed)]
-            colors += [color + _FAINT, color] if smoothed else [color]
+            colors += [color + _RAW_ALPHA, color] if smoothed else [color]
         layout = plot_layout("step") | {
             "yaxis": {
                 "type": "log" if self.log_scale else "linear",
@@ -42,7 +44,7 @@ class Plot:
             },
             "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
-            # Not in the traces, or the runs in Visdom's comparison would all have the same colors.
+            # Colors go in the layout. In the traces, they would make all compared runs look alike.
             "colorway": colors + [color for color in unused if color not in colors],
         }
         return {"data": traces, "layout": layout, "opts": {"title": self.title}}
@@ -59,7 +61,7 @@ def _trace(name: str, curve: Curve) -> dict[str, Any]:
     steps, values = curve.points()
     return {
         "type": "scatter",
-        # Plotly reads tags in a name, and TeX between dollar signs.
+        # Plotly interprets HTML tags in a name, and TeX between dollar signs.
         "name": html.escape(name, quote=False).replace("$", "&#36;"),
         "x": steps,
         "y": values,

@@ -10,15 +10,15 @@ from urllib.parse import urlsplit
 
 import traincore
 from traincore import ConfigError, hookimpl, option
-from traincore_visdom._board import Board
-from traincore_visdom._client import Client, Login
+from traincore_visdom._client import Login, VisdomClient
 from traincore_visdom._curve import Curve
 from traincore_visdom._media import is_drawable, media_pane, table_pane
 from traincore_visdom._names import ENV_NAME, PaneIds, env_for
+from traincore_visdom._pane_sync import PaneSync
 from traincore_visdom._plot import Plot
 
-_SHORTEST_PAUSE = 0.8  # seconds between rounds; just under the time between the core's flushes
-_PAUSE_PER_CPU_SECOND = 20  # rendering holds the GIL, so rounds get rarer as panes get many
+_SHORTEST_PAUSE = 0.8  # seconds between sends; just under the time between the core's flushes
+_PAUSE_PER_CPU_SECOND = 20  # rendering holds the GIL, so more panes mean rarer sends
 
 
 @dataclass(kw_only=True)
@@ -41,39 +41,45 @@ class Visdom(traincore.Dashboard):
 
     def validate(self) -> None:
         if "@" in self.url:
-            raise _mistake("url", "must hold no login. Use the options 'username' and 'password'")
+            raise _option_error(
+                "url", "must hold no login. Use the options 'username' and 'password'"
+            )
         if not _is_http_address(self.url):
-            raise _mistake("url", "must have the form http://HOST:PORT or https://HOST:PORT/PATH")
+            raise _option_error(
+                "url", "must have the form http://HOST:PORT or https://HOST:PORT/PATH"
+            )
         if self.env is not None and not ENV_NAME.fullmatch(self.env):
-            raise _mistake(
+            raise _option_error(
                 "env",
                 "must be up to 100 of the characters A-Z a-z 0-9 _ . - and start with neither of "
                 f"the last two. Try {env_for(self.env)!r}",
             )
         if bool(self.username) != bool(self.password):
-            raise _mistake("password" if self.username else "username", "is needed for a login too")
+            raise _option_error(
+                "password" if self.username else "username", "is needed for a login too"
+            )
         if not 0 <= self.smoothing < 1:
-            raise _mistake("smoothing", "must be at least 0 and below 1, as in 0.9")
+            raise _option_error("smoothing", "must be at least 0 and below 1, as in 0.9")
 
     @hookimpl
     def open_sink(self, info: traincore.SinkInfo) -> int:
         login = Login(self.username, self.password) if self.username and self.password else None
-        self._client = Client(self.url, self.env or env_for(info.name), login, info.time_left)
+        self._client = VisdomClient(self.url, self.env or env_for(info.name), login, info.time_left)
         found = self._client.list_panes()
         self._info, self._ids = info, PaneIds(info)
-        self._board = Board(self._client, status_id=self._ids.of("status"))
+        self._panes = PaneSync(self._client, status_id=self._ids.of("status"))
         self._plots: dict[str, Plot] = {}
         self._lines: dict[str, list[tuple[str, Sequence[Curve]]]] = {}
         self._latest: traincore.Record | traincore.Event | None = None
-        self._next_round = 0.0
+        self._next_send = 0.0
         if hparams := list(traincore.flatten_hparams(info.hparams).items()):
             render = partial(table_pane, "hparams", ("name", "value"), hparams)
-            self._board.put(self._ids.of("hparams"), render)
-        # All of the past is read before anything is drawn, so that no curve is seen to shrink.
+            self._panes.put(self._ids.of("hparams"), render)
+        # The whole history is read before anything is drawn, so that no curve visibly shrinks.
         for record in info.history():
             self._add(record)
         for pane_id in found:
-            if self._ids.is_replaced(pane_id) and pane_id not in self._board:
+            if self._ids.is_replaced(pane_id) and pane_id not in self._panes:
                 self._client.close(pane_id)
         return info.cut
 
@@ -89,34 +95,34 @@ class Visdom(traincore.Dashboard):
 
     @hookimpl
     def flush_sink(self) -> None:
-        if time.monotonic() < self._next_round and not self._board.is_full():
+        if time.monotonic() < self._next_send and not self._panes.is_full():
             return
         started = time.thread_time()
-        self._board.send(self._status("running", self._position()))
+        self._panes.send(self._status("running", self._position()))
         pause = (time.thread_time() - started) * _PAUSE_PER_CPU_SECOND
-        self._next_round = time.monotonic() + max(pause, _SHORTEST_PAUSE)
+        self._next_send = time.monotonic() + max(pause, _SHORTEST_PAUSE)
 
     @hookimpl
     def close_sink(self, outcome: traincore.Outcome) -> None:
         position = f"step {outcome.step}, epoch {outcome.epoch}"
-        self._board.send(self._status(outcome, position, outcome.reason))
+        self._panes.send(self._status(outcome, position, outcome.reason))
         self._client.save()
 
     def _add(self, record: traincore.Record) -> None:
         self._latest = record
         for name, value in self.select(record).items():
             if isinstance(value, int | float):
-                for pane_id, curves in self._lines.get(name) or self._place(name, record.phase):
+                for pane_id, curves in self._lines.get(name) or self._add_lines(name):
                     for curve in curves:
                         curve.add(record.step, value)
-                    self._board.touch(pane_id)
+                    self._panes.mark_changed(pane_id)
             elif is_drawable(value):
                 render = partial(media_pane, f"{name}, step {record.step}", value)
-                self._board.put(self._ids.of("media", name), render, value.nbytes)
+                self._panes.put(self._ids.of("media", name), render, value.nbytes)
 
-    def _place(self, name: str, phase: str) -> list[tuple[str, Sequence[Curve]]]:
-        """Give a new metric a line in each plot that asks for it, or else in its name's own."""
-        bare_name = name.removeprefix(f"{phase}/")
+    def _add_lines(self, name: str) -> list[tuple[str, Sequence[Curve]]]:
+        """Add a new metric to each plot in `panes` that matches it, or else to its bare name's."""
+        phase, bare_name = traincore.split_name(name)
         titles = [title for title, wanted in self.panes.items() if _match(wanted, name, bare_name)]
         lines = self._lines[name] = []
         for title in titles or [bare_name]:
@@ -125,15 +131,15 @@ class Visdom(traincore.Dashboard):
             plot.log_scale |= _match(self.log_scale, title, name, bare_name)
             smoothing = self.smoothing if phase == "train" else 0  # the others are means already
             lines.append((pane_id, plot.add_line(name if titles else phase, smoothing)))
-            self._board.put(pane_id, plot.render)
+            self._panes.put(pane_id, plot.render)
         return lines
 
     def _position(self) -> str | None:
         if (latest := self._latest) is None:
             return None
-        # A killed run cannot say that it ended, so say when it was last heard from.
-        heard = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(latest.time))
-        return f"step {latest.step}, epoch {latest.epoch}\nas of {heard}"
+        # A killed run keeps the status "running", so the pane also shows the time of this update.
+        updated = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(latest.time))
+        return f"step {latest.step}, epoch {latest.epoch}\nas of {updated}"
 
     def _status(self, state: str, *details: str | None) -> str:
         heading = f"{self._info.name}: {state}", f"attempt {self._info.attempt}"
@@ -156,5 +162,5 @@ def _is_http_address(url: str) -> bool:
     return address.scheme in ("http", "https") and has_host and is_plain
 
 
-def _mistake(name: str, problem: str) -> ConfigError:
+def _option_error(name: str, problem: str) -> ConfigError:
     return ConfigError(f"Option {name!r} of plugin 'visdom' {problem}.")

@@ -1,4 +1,4 @@
-"""Noticing numbers that are not finite, and keeping them out of the checkpoints."""
+"""Detects losses and weights that are NaN or infinite, and keeps them out of checkpoints."""
 
 import math
 from collections import deque
@@ -10,30 +10,32 @@ import torch
 import traincore
 from traincore_monitor._tensors import is_finite, named_tensors
 
-# Reading a loss waits for its device, so there they are read this many at a time, and only once
-# this many later steps are queued to keep the device busy.
+# Reading a loss from an accelerator waits for the device. So there, losses are read this many at a
+# time, and only once this many later steps are queued to keep the device busy.
 _LAG = 8
 
 
-class Guard:
+class NonFiniteCheck:
+    """Checks each step's losses, and the weights before each save."""
+
     def __init__(self, run: traincore.Run, losses: Sequence[str], *, stops: bool) -> None:
-        """Make it as the first step begins, when the state is on its device."""
+        """Create it when the first step begins, because by then the state is on its device."""
         self.never_logged = set(losses)
         self._run, self._losses, self._stops = run, losses, stops
         self._lag = _LAG if uses_accelerator(run.state) else 0
         self._unread: deque[tuple[int, Mapping[str, float]]] = deque()
         self._bad_losses: dict[str, str] = {}  # those whose latest value is not finite
-        self._is_refusing = self._has_stopped = False
+        self._is_skipping_saves = self._has_stopped = False
         self._entries: set[str] = set()
-        self._on_purpose: set[str] = set()
+        self._non_finite_from_start: set[str] = set()
 
     def start_step(self) -> None:
-        """What is not finite before its entry's first step is so on purpose, like a mask."""
+        """Exempt the tensors of new entries that are not finite from the start, such as masks."""
         state = self._run.state
         if len(state) > len(self._entries):
             new = {name: thing for name, thing in state.items() if name not in self._entries}
             self._entries.update(new)
-            self._on_purpose.update(_not_finite(new))
+            self._non_finite_from_start.update(_not_finite(new))
 
     def end_step(self, metrics: Mapping[str, float]) -> None:
         self._unread.append((self._run.step, metrics))
@@ -45,19 +47,19 @@ class Guard:
             step, metrics = self._unread.popleft()
             for name in self._losses:
                 if name in metrics:
-                    self._judge(name, metrics[name], step)
+                    self._check_loss(name, metrics[name], step)
 
     def check_before_save(self) -> None:
-        """A step's loss comes before its update, so a good one does not vouch for the weights."""
+        """Cancel the save if a loss or a weight is bad. An update can spoil only the weights."""
         self.read_losses()
         problem = next(iter(self._bad_losses.values()), None) or self._bad_weights()
         if problem:
             self._run.cancel_checkpoint()
-            if not self._is_refusing:
+            if not self._is_skipping_saves:
                 self._report(problem, "No checkpoint is saved while that lasts.")
-        self._is_refusing = problem is not None
+        self._is_skipping_saves = problem is not None
 
-    def _judge(self, name: str, value: float, step: int) -> None:
+    def _check_loss(self, name: str, value: float, step: int) -> None:
         self.never_logged.discard(name)
         if math.isfinite(value):
             self._bad_losses.pop(name, None)
@@ -66,7 +68,9 @@ class Guard:
             self._report(self._bad_losses[name], "Training goes on.")
 
     def _bad_weights(self) -> str | None:
-        names = [name for name in _not_finite(self._run.state) if name not in self._on_purpose]
+        names = [
+            name for name in _not_finite(self._run.state) if name not in self._non_finite_from_start
+        ]
         if not names:
             return None
         others = f" and {len(names) - 1} more are" if names[1:] else " is"
@@ -78,8 +82,8 @@ class Guard:
         if self._stops:
             self._has_stopped = True
             self._run.request_stop(problem, save=False)
-        sequel = "The run stops, and saves nothing more." if self._stops else if_going_on
-        self._run.alert(f"{problem}. {sequel}")
+        consequence = "The run stops, and saves nothing more." if self._stops else if_going_on
+        self._run.alert(f"{problem}. {consequence}")
 
 
 def uses_accelerator(state: Mapping[str, Any]) -> bool:

@@ -1,12 +1,13 @@
-"""Where a step's time goes: waiting for data, or computing."""
+"""Splits a step's time into waiting for data and computing."""
 
 from time import perf_counter
 
 
-class Pace:
-    """Evaluations, saves and the code between passes count as neither.
+class StepTimer:
+    """Times the loop's body, and the wait for each batch.
 
-    A wait that holds any of those cannot be told from them, so the other waits stand in for it.
+    Evaluations, saves and the code between passes count as neither. A wait that includes one of
+    those is dropped, and the mean of the other waits is used in its place.
     """
 
     def __init__(self) -> None:
@@ -14,11 +15,11 @@ class Pace:
         self._busy_since = self._paused_at = self._busy_in_step = 0.0
         self._start_window()
 
-    def start_batch(self, *, opens_pass: bool) -> None:
+    def start_batch(self, *, starts_pass: bool) -> None:
         self._busy_since = perf_counter()
         self._batches += 1
-        if opens_pass:
-            self._busy_in_step = 0.0  # of a step that was left with `break`
+        if starts_pass:
+            self._busy_in_step = 0.0  # drops the time of a step that was left with `break`
         elif self._waiting_since is not None:
             self._waited += self._busy_since - self._waiting_since
             self._waits += 1
@@ -44,7 +45,7 @@ class Pace:
     def resume(self) -> None:
         self._busy_since += perf_counter() - self._paused_at
 
-    def take(self) -> dict[str, float]:
+    def take_means(self) -> dict[str, float]:
         """The means over the steps since the last call."""
         seconds = {"compute_seconds": self._busy / self._steps}
         if self._waits:

@@ -1,4 +1,4 @@
-"""The line that says how far a pass has come."""
+"""The text of the progress bar."""
 
 from collections.abc import Sequence
 
@@ -10,51 +10,51 @@ from traincore_console._text import printable, width
 PassEvent = PassStarted | Progress | PassEnded
 
 
-class Meter:
-    """Follows the innermost pass. Between passes it rests on the last training pass."""
+class ProgressBar:
+    """Shows the innermost pass, or the last training pass while no pass is open."""
 
     def __init__(self) -> None:
         self._starts: dict[str, PassEvent] = {}
         self._training: PassEvent | None = None
         self.position: PassEvent | None = None
 
-    def follow(self, event: PassEvent) -> None:
+    def update(self, event: PassEvent) -> None:
         if isinstance(event, PassStarted) or event.phase not in self._starts:
             self._starts[event.phase] = event
         if event.phase == "train":
             self._training = event
         self.position = (self._training or event) if isinstance(event, PassEnded) else event
 
-    def line(self, values: Sequence[str], *, columns: int, bar: str | None) -> str:
-        """The pass with as many whole values as fit. `bar` is the characters to draw one with."""
+    def line(self, values: Sequence[str], *, columns: int, characters: str | None) -> str:
+        """The progress, and as many of `values` as fit. With no `characters` it has no graphic."""
         if (now := self.position) is None:
             return ""
         start = self._starts[now.phase]
-        # An iterable's length may be untrue.
+        # A loader's `len` may be wrong.
         total = now.length if now.length and now.batches <= now.length else 0
         count = "{n}/{total}" if total else "{n}"
-        if total and bar:
+        if total and characters:
             count = "{percentage:3.0f}%|{bar:10}| " + count
         times = "{elapsed}<{remaining}" if total else "{elapsed}"
         epochs = f"/{now.epochs - 1}" if now.epochs else ""
 
-        def spell(timing: str) -> str:
-            # Only tqdm's formatter: an instance would start a thread, make a multiprocessing lock
-            # and write under locks that a loader's forked worker could inherit while held.
-            meter = tqdm.format_meter(
+        def format_progress(timing: str) -> str:
+            # Only tqdm's formatter is used. A tqdm instance would start a thread, and would write
+            # while holding locks, which would deadlock a loader's worker forked at that moment.
+            progress = tqdm.format_meter(
                 now.batches,
                 total,
                 max(now.time - start.time, 0),
                 initial=start.batches,
-                ascii=bar or False,
+                ascii=characters or False,
                 bar_format=f"{count} [{timing}]",
             )
-            return f"epoch {now.epoch}{epochs} {printable(now.phase)} {meter}"
+            return f"epoch {now.epoch}{epochs} {printable(now.phase)} {progress}"
 
         values = values if now.phase == "train" else ()
-        line = "  ".join([spell(times + ", {rate_fmt}"), *values])
+        line = "  ".join([format_progress(times + ", {rate_fmt}"), *values])
         if width(line) > columns:
-            line = spell(times)
+            line = format_progress(times)
             for value in values:
                 if width(longer := f"{line}  {value}") > columns:
                     break

@@ -1,22 +1,24 @@
-"""Keeps the server's panes equal to ours.
+"""Keeps the panes on the Visdom server equal to the plugin's own copies.
 
-A pane is always sent whole, so a retry or a resume cannot double anything. Each round ends with
-the status pane, which carries a new revision. A server that shows another revision has restarted,
-empty or from an older save, and is sent every pane again.
+A pane is always sent whole, so a retry or a resume cannot duplicate a point. Each `send` ends with
+the status pane, which holds a new random revision. If the server later shows another revision, it
+has restarted, and every pane is sent again.
 """
 
 import uuid
 from collections.abc import Callable
 
 import traincore
-from traincore_visdom._client import Client, Pane, TooLargeError
+from traincore_visdom._client import Pane, TooLargeError, VisdomClient
 from traincore_visdom._media import text_pane
 
-_MOST_MEDIA_BYTES = 64 << 20  # kept after they were sent, in case the server restarts
+_MAX_MEDIA_BYTES = 64 << 20  # sent media are kept up to this size, for a server restart
 
 
-class Board:
-    def __init__(self, client: Client, status_id: str) -> None:
+class PaneSync:
+    """Holds a run's panes, and sends those that changed since the last `send`."""
+
+    def __init__(self, client: VisdomClient, status_id: str) -> None:
         self._client, self._status_id = client, status_id
         self._renderers: dict[str, Callable[[], Pane]] = {}
         self._media_bytes: dict[str, int] = {}  # oldest first
@@ -33,26 +35,26 @@ class Board:
         self._media_bytes.pop(pane_id, None)
         if media_bytes:
             self._media_bytes[pane_id] = media_bytes
-        self.touch(pane_id)
+        self.mark_changed(pane_id)
 
-    def touch(self, pane_id: str) -> None:
+    def mark_changed(self, pane_id: str) -> None:
         """Note that the pane has changed."""
         self._unsent.add(pane_id)
 
     def is_full(self) -> bool:
-        """Whether the media that wait to be sent should wait no longer."""
+        """Whether the unsent media exceed the memory limit, and so should be sent now."""
         waiting = (size for pane_id, size in self._media_bytes.items() if pane_id in self._unsent)
-        return sum(waiting) > _MOST_MEDIA_BYTES
+        return sum(waiting) > _MAX_MEDIA_BYTES
 
     def send(self, status: str) -> None:
-        """Bring the server up to date. After an error, the whole round is still to be sent."""
+        """Bring the server up to date. After an error, the next call sends it all again."""
         shown = self._client.read(self._status_id)
         if not (self._revision and self._revision in str(shown)):
             self._unsent.update(self._renderers)
         elif not self._unsent and status == self._status:
             return
         if shown is None:
-            self._draw_status(status)  # panes are laid out in the order that they first came
+            self._draw_status(status)  # Visdom lays panes out in the order of their creation
         for pane_id, render in self._renderers.items():
             if pane_id in self._unsent:
                 self._draw(pane_id, render())
@@ -66,7 +68,7 @@ class Board:
         try:
             self._client.draw(pane_id, pane)
         except TooLargeError as error:
-            # Trying again would hold up all the other panes for ever.
+            # A retry would fail too, and would block all the other panes.
             if pane_id not in self._refused:
                 self._refused.add(pane_id)
                 traincore.warn(
@@ -80,7 +82,7 @@ class Board:
         self._client.draw(self._status_id, pane)
 
     def _forget_old_media(self) -> None:
-        excess = sum(self._media_bytes.values()) - _MOST_MEDIA_BYTES
+        excess = sum(self._media_bytes.values()) - _MAX_MEDIA_BYTES
         while excess > 0:
             oldest = next(iter(self._media_bytes))
             excess -= self._media_bytes.pop(oldest)

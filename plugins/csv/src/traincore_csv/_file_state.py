@@ -1,4 +1,4 @@
-"""What was last written to metrics.csv, so that a resume need not work it out row by row."""
+"""The size, checksum and columns of metrics.csv, saved so that a resume can verify it quickly."""
 
 import json
 import zlib
@@ -8,11 +8,13 @@ from typing import BinaryIO, Self
 
 from traincore import write_atomically
 
-CHUNK = 1 << 20
+CHUNK_SIZE = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Receipt:
+class CsvFileState:
+    """Describes metrics.csv as the sink last wrote it."""
+
     attempt: int
     """The attempt whose history the file shows."""
     last: int = 0
@@ -33,9 +35,9 @@ class Receipt:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(vars(self)).encode(), durable=False)
 
-    def covers(self, file: BinaryIO) -> bool:
-        """Whether the file starts with the bytes that were written. Reads up to their end."""
+    def is_prefix_of(self, file: BinaryIO) -> bool:
+        """Whether the file starts with the described bytes. Leaves it positioned at their end."""
         crc, left = 0, self.size
-        while chunk := file.read(min(left, CHUNK)):
+        while chunk := file.read(min(left, CHUNK_SIZE)):
             crc, left = zlib.crc32(chunk, crc), left - len(chunk)
         return (crc, left) == (self.crc, 0)

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from urllib.parse import quote
 
-import orjson  # as exact as repr, and rows of five values were measured four times faster
+import orjson  # formats floats as exactly as `repr`, and about four times faster
 
 from traincore import Record
 
 _OWN_COLUMNS = ("step", "epoch", "time", "phase")
 _MAX_TEMPLATES = 1024
-# A row's text with a blank for each number, and what puts the numbers in the blanks' order.
+# A row's format string, and a function that puts a record's numbers in the columns' order.
 _Template = tuple[bytes, Callable[[tuple[float, ...]], tuple[float, ...]]]
 
 _FORMULA = re.compile(r"\s*[=+\-@']")
-# Control characters, and a semicolon at which some locales' spreadsheets would start a formula.
+# Control characters, and a semicolon before a formula: in some locales a semicolon starts a cell.
 _UNSAFE = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]|;(?=[\s\"]*[=+\-@])"
 
 
@@ -38,8 +38,8 @@ def new_columns(records: Iterable[Record], known: Mapping[str, int]) -> dict[str
     return found
 
 
-class Layout:
-    """Spells the header and the rows for one list of columns."""
+class CsvFormatter:
+    """Formats the header and the rows for one list of columns."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = tuple(names)
@@ -50,7 +50,7 @@ class Layout:
         return b",".join(cells) + b"\n"
 
     def rows(self, records: Iterable[Record]) -> bytes:
-        """At least one row. Raises `KeyError` if one of the records' names has no column."""
+        """The rows of one or more records. Raises `KeyError` if a logged name has no column."""
         templates = []
         numbers: list[float] = []
         for record in records:
