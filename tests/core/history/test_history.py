@@ -3,6 +3,7 @@ import json
 import os
 import random
 import threading
+from itertools import islice
 from unittest import mock
 
 import pytest
@@ -92,6 +93,39 @@ def test_a_tail_torn_at_any_byte_gives_a_prefix(tmp_path, caplog):
         lengths.add(len(read))
     assert {0, 2, 4, 6} <= lengths
     assert not caplog.messages
+
+
+def test_a_frame_that_is_still_being_written_is_not_reported_as_lost(tmp_path, monkeypatch, caplog):
+    write_run(tmp_path)
+    (file,) = (tmp_path / "history").iterdir()
+    whole, data, decode = traincore.history(tmp_path), file.read_bytes(), frames.decode
+
+    def decode_and_let_the_writer_finish(*arguments):
+        if (records := decode(*arguments)) is None:
+            with file.open("ab") as writer:
+                writer.write(data[file.stat().st_size :])
+        return records
+
+    monkeypatch.setattr(frames, "decode", decode_and_let_the_writer_finish)
+    for size in range(data.index(b"\n") + 1, len(data)):
+        file.write_bytes(data[:size])
+        read = traincore.history(tmp_path)
+        assert read == whole[: len(read)]
+    assert not caplog.messages
+
+
+def test_a_reader_ends_though_the_writer_stays_ahead_of_it(tmp_path):
+    journal, read = JournalWriter(tmp_path, 1, []), []
+
+    def append(number):
+        journal.append([traincore.Record(number, number, 0, 0.0, "train", {"x": 1})])
+
+    append(1)
+    for record in islice(traincore.iter_history(tmp_path), 5):
+        read.append(record.number)
+        append(record.number + 1)
+    journal.close()
+    assert read == [1]
 
 
 def test_damage_costs_only_its_frame_and_is_reported(tmp_path, caplog):

@@ -65,11 +65,14 @@ class JournalReader:
     def _read_file(self, attempt: int, after: int, last: int) -> Iterator[Record]:
         path = journal_file(self._folder, attempt)
         with suppress(FileNotFoundError), path.open("rb") as file:
+            # What a live run appends from now on is left out. A frame that is half written would
+            # look damaged once the next one follows it, and a slow reader might never finish.
+            size = os.fstat(file.fileno()).st_size
             for frame in frames.scan(file, frames.skip_to(file, after + 1)):
                 final = frame.first + frame.records - 1
                 if final <= min(after, last):
                     continue
-                if frame.first > last:
+                if frame.first > last or frame.end > size:
                     break
                 if (records := frames.decode(file, frame, self._skip_train)) is not None:
                     _report_loss(path, after, frame.first - 1)

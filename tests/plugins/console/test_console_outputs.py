@@ -1,5 +1,6 @@
 """The console on a real terminal, into real pipes, and in a real notebook kernel."""
 
+import io
 import os
 import pty
 import re
@@ -11,6 +12,9 @@ import nbformat
 import pyte
 import pytest
 from nbclient import NotebookClient
+
+import traincore
+from support.processes import wait_until
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -155,3 +159,35 @@ def test_in_a_notebook_each_cell_gets_its_own_lines_and_one_bar(tmp_path, monkey
             f"epoch 1  step 60  epoch/{name} 0.5",
         ]
         assert lines[3].startswith("Completed at step 60")
+
+
+class FakeTerminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_two_consoles_share_a_terminal_and_leave_no_bar_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := FakeTerminal())
+
+    def shown():
+        screen = pyte.Screen(80, 40)
+        pyte.Stream(screen).feed(terminal.getvalue().replace("\n", "\r\n"))
+        return [line.rstrip() for line in screen.display if line.strip()]
+
+    def shows_bar(length):
+        return re.search(rf"\| \d+/{length} \[", shown()[-1] if shown() else "")
+
+    monkeypatch.chdir(tmp_path)
+    with traincore.Run("outer", plugins=["console"], strict=True) as outer:
+        for _ in outer.train(range(1)):
+            wait_until(lambda: shows_bar(1))
+            with traincore.Run("inner", plugins=["console"], strict=True) as inner:
+                for _ in inner.train(range(2)):
+                    inner.log({"loss": 0.5})
+            wait_until(lambda: shows_bar(1))
+
+    bars = [re.search(r"\| (\d+/\d+) \[", line) for line in shown()]
+    assert [bar[1] for bar in bars if bar] == ["2/2", "1/1"]
+    assert sum(line.startswith("Completed at step") for line in shown()) == 2
+    assert "epoch 0  step 2  epoch/loss 0.5" in shown()
