@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import traincore
-from traincore import _messages, _provenance
+from traincore._folder import provenance
+from traincore._utils import messages
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 SECRET = "s3cr3t-Value-0123"
@@ -28,7 +29,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
-    monkeypatch.setattr(_messages, "_secrets", frozenset())
+    monkeypatch.setattr(messages, "_secrets", frozenset())
+    monkeypatch.setattr(messages, "_secrets_after_names", frozenset())
     project = tmp_path / "project"
     project.mkdir()
     (project / "train.py").write_text("import traincore\n")
@@ -122,7 +124,7 @@ def test_no_git_no_error(project, monkeypatch, capfd, caplog, case):
     if case == "hangs":
         (project / "git").write_text(f"#!/bin/sh\nexec {shutil.which('sleep')} 60\n")
         (project / "git").chmod(0o755)
-        monkeypatch.setattr(_provenance, "_GIT_TIMEOUT", 0.1)
+        monkeypatch.setattr(provenance, "_GIT_TIMEOUT", 0.1)
     if case in ("no program", "hangs"):
         monkeypatch.setenv("PATH", str(project))
     assert attempt(project)["git"] is None
@@ -136,7 +138,7 @@ def test_a_tree_too_slow_to_compare_still_has_its_commit(project, monkeypatch):
     (project / "git").write_text(f'#!/bin/sh\n{slow}\nexec {shutil.which("git")} "$@"\n')
     (project / "git").chmod(0o755)
     monkeypatch.setenv("PATH", str(project))
-    monkeypatch.setattr(_provenance, "_GIT_TIMEOUT", 1)
+    monkeypatch.setattr(provenance, "_GIT_TIMEOUT", 1)
     assert attempt(project)["git"] == {"commit": head, "dirty": None}
 
 

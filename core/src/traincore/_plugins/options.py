@@ -13,7 +13,8 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from traincore._types.errors import ConfigError, suggest
-from traincore._utils.messages import is_secret_name, keep_secret, redact
+from traincore._utils.messages import hide_if_secret, keep_secret, redact
+from traincore._utils.secret_rules import is_secret_name
 
 T = TypeVar("T")
 
@@ -59,6 +60,8 @@ class Option:
         """Return the setting as this option's type, or raise `ConfigError`."""
         if self.secret and isinstance(setting.value, str):
             keep_secret(setting.value)
+        elif isinstance(setting.value, str):
+            hide_if_secret(self.name, setting.value)  # its name leaves it to the value
         wanted = type_name(self.type)
         with suppress(TypeError, ValueError, OverflowError, RecursionError):
             value = _convert(setting.value, self.type, setting.is_text)

@@ -13,8 +13,8 @@ from typing import Any, Self, TypeVar
 
 from traincore._data.bars import inside_any_bar
 from traincore._data.groups import length_of
+from traincore._folder.command import without_secrets
 from traincore._folder.hparams import plain_hparams
-from traincore._folder.provenance import without_secrets
 from traincore._loop.loop import Loop
 from traincore._loop.timers import Timer
 from traincore._plugins.hooks import function_plugin

@@ -3,55 +3,72 @@
 import logging
 import os
 import re
+from typing import TypeVar
+
+from traincore._utils.secret_rules import is_distinctive, is_secret, is_words
 
 HIDDEN = "[hidden]"
-_SHORTEST_SECRET = 4  # hiding anything shorter would shred ordinary text
-_SHORTEST_GUESSED_SECRET = 8
+_SHORTEST_SECRET = 4  # hiding anything shorter would cut up ordinary text
 
-_SECRET_NAME = re.compile(
-    r"(^|_)(secret|password|passwd|passphrase|credentials?|webhook|authorization"
-    r"|(api|access|secret|private|auth|wandb)_?key)($|_)|(^|_)token$"
-)
-# A tokenizer's special tokens are settings, not credentials.
-_VOCABULARY_NAME = re.compile(
-    r"(^|_)(bos|eos|sos|pad|padding|unk|unknown|sep|cls|class|mask|start|end|stop|blank|image"
-    r"|special|per|next|first|last)_token$"
-)
 _SECRET_SHAPE = re.compile(
     r"(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"  # user:password in a URL
     r"|(?<=hooks\.slack\.com/)[\w/-]+"
-    r"|\b(xox[a-z]-|hf_|ghp_|github_pat_|wandb_v1_|sk-)(?=[\w-]*[A-Z0-9])[\w-]{20,}"
+    r"|\b(?:xox[a-z]-|ghp_|github_pat_|wandb_v1_|(?P<common_prefix>hf_|sk-))"
+    r"(?=[\w-]*[A-Z0-9])[\w-]{20,}"
 )
 
+Value = TypeVar("Value")
+
 logger = logging.getLogger("traincore")
-_secrets: frozenset[str] = frozenset()  # replaced, never changed: other threads read it
+# Both sets are replaced, never changed, because other threads read them.
+_secrets: frozenset[str] = frozenset()
+_secrets_after_names: frozenset[re.Pattern[str]] = frozenset()
 
 
-def is_secret_name(name: str) -> bool:
-    """Whether an hparam, flag or environment variable of this name holds a credential."""
-    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    return bool(_SECRET_NAME.search(words)) and not _VOCABULARY_NAME.search(words)
-
-
-def keep_secret(value: str, *, guessed: bool = False) -> None:
+def keep_secret(value: str) -> None:
     """From now on, have `redact` hide this value, also as a repr or an error would spell it."""
     global _secrets
-    shortest = _SHORTEST_GUESSED_SECRET if guessed else _SHORTEST_SECRET
     spellings = {value, value.strip(), repr(value)[1:-1]}
-    _secrets |= {spelling for spelling in spellings if len(spelling.strip()) >= shortest}
+    _secrets |= {spelling for spelling in spellings if len(spelling.strip()) >= _SHORTEST_SECRET}
+
+
+def hide_if_secret(name: str, value: Value) -> Value | str:
+    """Return a setting's value, or `HIDDEN` if it is a secret, which `redact` then knows.
+
+    `redact` hides a distinctive value anywhere. It hides one that could be an ordinary word only
+    after its name, as in `password=dragon` or `--password dragon`.
+    """
+    global _secrets_after_names
+    if not is_secret(name, value):
+        return value
+    if is_distinctive(name, text := str(value)):
+        keep_secret(text)
+    elif text.strip():
+        # The name may be spelt `api_key`, `API_KEY`, `apiKey` or `--api-key`.
+        key = "[_-]?".join(re.findall(r"[^\W_]", name.rstrip(".").rpartition(".")[2]))
+        named = rf"""(?i:{key}["']?\s*[=:]\s*|--[\w.-]*{key}["',\s]+)["']?"""
+        _secrets_after_names |= {re.compile(rf"({named}){re.escape(text)}(?!\w)")}
+    return HIDDEN
 
 
 def keep_environment_secrets() -> None:
+    """Have `redact` hide the secrets among the environment variables."""
     for name, value in os.environ.items():
-        if is_secret_name(name):
-            keep_secret(value, guessed=True)
+        hide_if_secret(name, value)
 
 
 def redact(text: str) -> str:
     """Return the text with every secret that traincore knows or recognises hidden."""
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
-    return _SECRET_SHAPE.sub(HIDDEN, text)
+    for pattern in sorted(_secrets_after_names, key=lambda it: len(it.pattern), reverse=True):
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    return _SECRET_SHAPE.sub(_hide_unless_name, text)
+
+
+def _hide_unless_name(found: re.Match[str]) -> str:
+    """A name such as `hf_bert_base_uncased_v2` only begins like a token."""
+    return found[0] if found["common_prefix"] and is_words(found[0]) else HIDDEN
 
 
 def warn(text: str) -> None:
