@@ -91,12 +91,13 @@ def test_a_client_that_could_not_be_made_is_made_at_the_next_call(tmp_path):
 
 def test_the_environment_and_the_log_are_the_callers_and_nothing_can_prompt(tmp_path):
     (log := tmp_path / "log").write_text("before\n")
-    with ClientProcess(TARGET, environment={**os.environ, "WORD": "after"}, log=log) as client:
-        client.call("evaluate", "print(os.environ['WORD'], file=sys.stderr)")
+    with ClientProcess(TARGET, environment={"WORD": "after"}, log=log) as client:
+        client.call("evaluate", "print(os.environ['WORD'])")
+        client.call("evaluate", "print('error', file=sys.stderr)")
         assert client.call("evaluate", "sys.stdin.read()") == ""
         with pytest.raises(ClientEndedError, match=str(log)):
             client.call("evaluate", "sys.exit()")
-    assert log.read_text() == "before\nafter\n"
+    assert log.read_text() == "before\nafter\nerror\n"
 
 
 def test_a_hung_client_is_killed_with_its_group(client):

@@ -186,7 +186,8 @@ def _spawn(
     # `subprocess` waits on a pipe, which a loader's worker that forks just then would hold open.
     return os.posix_spawn(
         sys.executable,
-        [sys.executable, "-P", client_main.__file__, target, str(os.getpid())],
+        # -u: the child ends by SIGKILL, which would lose buffered output.
+        [sys.executable, "-P", "-u", client_main.__file__, target, str(os.getpid())],
         dict(os.environ if environment is None else environment),
         file_actions=actions,
         setsigmask=IGNORED_SIGNALS,  # until the child ignores them
