@@ -30,13 +30,13 @@ _TIME_TO_DIE = 1.0  # a process that waits for a dead mount outlasts SIGKILL
 class ClientError(TraincoreError):
     """A call to a `ClientProcess` failed. Secrets in the message are hidden.
 
-    If the client raised an exception, the message is `Type: text`, and `builtin_type` is that
-    exception's nearest built-in class, such as `PermissionError`. Otherwise it is None.
+    If the client raised an exception, the message is `Type: text`.
     """
 
     def __init__(self, message: str, builtin_type: type[Exception] | None = None) -> None:
         super().__init__(redact(message))
         self.builtin_type = builtin_type
+        """The nearest built-in class of the client's exception, or None if it raised none."""
 
 
 class ClientEndedError(ClientError):

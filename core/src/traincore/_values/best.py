@@ -1,4 +1,4 @@
-"""The best value of a monitored metric. NaN is never best, and the first of equal values wins."""
+"""The best value of a monitored metric: following it as it comes, and ranking by it."""
 
 import math
 from collections.abc import Mapping
@@ -12,15 +12,14 @@ Key = TypeVar("Key")
 
 @dataclass(slots=True)
 class BestValue:
-    """The best of the values seen so far: the lowest for mode "min", the highest for "max".
-
-    A value must beat the best by more than `min_delta`. `value` is NaN until there is a best.
-    Pass `value` to go on from a saved one.
-    """
+    """The best of the values seen so far. NaN is never best, and the first of equals wins."""
 
     mode: Literal["min", "max"] = "min"
+    """Whether lower or higher is better."""
     min_delta: float = 0.0
+    """A value must beat the best by more than this."""
     value: float = math.nan
+    """The best value, or NaN until there is one. Pass it to go on from a saved one."""
 
     def __post_init__(self) -> None:
         _check_mode(self.mode)
