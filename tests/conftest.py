@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support.slow_tests import is_slow
+from support.slow_tests import slow_among
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,7 +21,7 @@ MAY_SKIP_IN_CI = {"gpu", "hub"}
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker
 def pytest_collection_modifyitems(items):
-    for item in filter(is_slow, items):
+    for item in slow_among(items):
         item.add_marker(pytest.mark.slow)
 
 

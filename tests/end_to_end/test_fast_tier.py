@@ -4,12 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.slow_tests import TESTS
+from support.slow_tests import FAST_CASES_PER_TEST, TESTS
 
 RULE = """
 import subprocess
 
 import pytest
+from hypothesis import given, strategies
 
 from support import ranks
 from support.processes import run_child, wait_until
@@ -32,6 +33,12 @@ def test_ranks(): ranks.run_ranks(2, print)
 def test_helper(): helper()
 def test_fixture(address): pass
 
+@given(strategies.none())
+def test_property(value): pass
+
+@pytest.mark.parametrize("case", "abc")
+def test_cases(case): pass
+
 @pytest.mark.slow
 def test_marked(): pass
 """
@@ -44,14 +51,15 @@ def fast_tests(root, *arguments):
     return [line.split("::", 1) for line in done.stdout.splitlines() if "::" in line]
 
 
-def test_a_test_that_starts_a_process_or_a_server_in_any_way_is_slow(tmp_path):
+def test_each_kind_of_slow_test_is_left_out(tmp_path):
     (tests := tmp_path / "tests" / "support").mkdir(parents=True)
     for file in (TESTS / "support").glob("*.py"):
         (tests / file.name).write_bytes(file.read_bytes())
     for name in ("pyproject.toml", "tests/conftest.py"):
         (tmp_path / name).write_bytes((TESTS.parent / name).read_bytes())
     (tmp_path / "tests" / "test_rule.py").write_text(RULE)
-    assert fast_tests(tmp_path) == [["tests/test_rule.py", "test_plain"]]
+    fast = ["test_plain", *(f"test_cases[{case}]" for case in "abc"[:FAST_CASES_PER_TEST])]
+    assert fast_tests(tmp_path) == [["tests/test_rule.py", name] for name in fast]
 
 
 def test_every_folder_of_tests_and_every_plugin_has_a_fast_test():

@@ -1,14 +1,18 @@
 """Decides which tests get the marker `slow`, which `make check` leaves out.
 
 A test is slow if it starts a process or a server, itself or through a fixture or a function in
-`tests/`. To leave out one more, mark it `@pytest.mark.slow`, or add a pattern below.
-`make check ARGS=--durations=30` shows the candidates.
+`tests/`. So are property tests, and all but the first cases of a parametrized test. To leave out
+one more, mark it `@pytest.mark.slow`, or add a pattern below. `make check ARGS=--durations=30`
+shows the candidates.
 """
 
 import functools
 import inspect
+from collections import Counter
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from hypothesis import is_hypothesis_test
 
 TESTS = Path(__file__).parents[1]
 
@@ -19,11 +23,21 @@ SLOW_IDS = (
 )
 
 # Code that uses one of these names starts a process or a server.
-SLOW_NAMES = frozenset({"subprocess", "Child", "Standin", "point_wandb_at"})
+SLOW_NAMES = frozenset({"subprocess", "Child", "NotebookClient", "Standin", "point_wandb_at"})
+
+FAST_CASES_PER_TEST = 2
 
 
-def is_slow(item):
-    if any(fnmatchcase(item.nodeid, pattern) for pattern in SLOW_IDS):
+def slow_among(items):
+    cases = Counter()
+    for item in items:
+        cases[test := (item.parent, item.originalname)] += 1
+        if cases[test] > FAST_CASES_PER_TEST or _is_slow(item):
+            yield item
+
+
+def _is_slow(item):
+    if is_hypothesis_test(item.function) or any(fnmatchcase(item.nodeid, it) for it in SLOW_IDS):
         return True
     owners = (item.cls, item.module)
     fixtures = [getattr(owner, name, None) for owner in owners for name in item.fixturenames]

@@ -55,7 +55,7 @@ def test_a_range_of_a_long_journal_is_found_without_reading_up_to_it(tmp_path, m
         records += [traincore.Record(n, n, 0, 0.0, "train", {"x": n / 3}) for n in numbers]
         journal.append(records[-count:])
     journal.close()
-    monkeypatch.setattr(frames, "Frame", heads := mock.Mock(wraps=frames.Frame))
+    monkeypatch.setattr(frames, "FrameHeader", heads := mock.Mock(wraps=frames.FrameHeader))
     for after in [0, len(records) - 1, len(records), *chance.sample(range(len(records)), 20)]:
         heads.reset_mock()
         found = traincore.iter_history(tmp_path, after=after, until=after + 3)

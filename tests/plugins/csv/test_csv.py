@@ -109,6 +109,7 @@ def test_media_get_no_column(tmp_path):
     assert [row[3:] for row in cells(tmp_path)] == [["phase", "loss"], ["run", "1.0"], ["run", ""]]
 
 
+@pytest.mark.slow
 def test_it_is_read_and_edited_during_the_run(tmp_path, caplog):
     file = tmp_path / "metrics.csv"
     with start(tmp_path) as run:

@@ -84,6 +84,7 @@ ROWS = [{"loss": 0.5}, {"loss": 0.25}, {"loss": 0.125, "güte": 1}, {"late": 7},
 
 
 @pytest.mark.parametrize("noted", [True, False])
+@pytest.mark.slow
 def test_a_file_cut_at_any_byte_is_a_crash(tmp_path, noted):
     first = tmp_path / "first"
     first.mkdir()
@@ -254,6 +255,7 @@ def test_a_failed_write_leaves_the_file_whole_and_can_be_repeated(tmp_path, name
     assert_recovered(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_thousand_names_one_by_one_share_copies_of_the_file(tmp_path, monkeypatch):
     copied, rewrite, clock = [], CsvFile.rewrite, mock.Mock(now=0.0)
 
@@ -276,6 +278,7 @@ def test_a_thousand_names_one_by_one_share_copies_of_the_file(tmp_path, monkeypa
     attempt.close()
 
 
+@pytest.mark.slow
 def test_a_resume_does_not_format_the_old_rows_again(tmp_path):
     attempt = Attempt(tmp_path).log(*[{"loss": 0.5}] * 60_000).log({"superseded": 1})
     attempt.log(*[{"loss": 0.5}] * 20_000).sink.flush_sink()

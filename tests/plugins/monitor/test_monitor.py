@@ -259,6 +259,7 @@ def test_it_leaves_no_hook_or_thread_behind(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:Dynamo does not know")
+@pytest.mark.slow
 def test_a_compiled_optimizer_step_is_seen_but_the_monitor_is_not_traced(tmp_path, model):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     optimizer.step = torch.compile(optimizer.step, backend="eager")

@@ -304,6 +304,7 @@ def test_keys_and_every_choose_the_points_across_a_resume(tmp_path):
     assert read_media_steps(tmp_path) == {"train/note": [1, 2]}
 
 
+@pytest.mark.slow
 def test_names_that_come_and_go_keep_their_own_values(tmp_path):
     draw, expected = random.Random(0), {}
     names = ["a", "b", "train/a", "val/b", "hidden", "c"]

@@ -23,7 +23,7 @@ _ROW = "<Iqqd"  # the index of the row's shape (phase, names, types), step, epoc
 _SEARCH_CHUNK = 1 << 16
 
 
-class Frame(NamedTuple):
+class FrameHeader(NamedTuple):
     """The header of one frame."""
 
     first: int
@@ -58,7 +58,7 @@ def encode(records: Sequence[Record]) -> bytes:
     return b"".join([_MAGIC, fields, _UINT32.pack(zlib.crc32(fields)), payload])
 
 
-def scan(file: BinaryIO, offset: int) -> Iterator[Frame]:
+def scan(file: BinaryIO, offset: int) -> Iterator[FrameHeader]:
     """Yield the frames from an offset on, skipping any bytes that are not a valid header."""
     while True:
         file.seek(offset)
@@ -68,7 +68,7 @@ def scan(file: BinaryIO, offset: int) -> Iterator[Frame]:
         fields = header[len(_MAGIC) : -_UINT32.size]
         if header.startswith(_MAGIC) and header.endswith(_UINT32.pack(zlib.crc32(fields))):
             first, records, size, crc = _FIELDS.unpack(fields)
-            frame = Frame(first, records, size, crc, offset + _HEADER_SIZE)
+            frame = FrameHeader(first, records, size, crc, offset + _HEADER_SIZE)
             yield frame
             offset = frame.end
         else:
@@ -94,7 +94,7 @@ def skip_to(file: BinaryIO, number: int) -> int:
     return offset
 
 
-def decode(file: BinaryIO, frame: Frame, skip_train: bool = False) -> list[Record] | None:
+def decode(file: BinaryIO, frame: FrameHeader, skip_train: bool = False) -> list[Record] | None:
     """A frame's records, or None if it is torn or damaged."""
     file.seek(frame.offset)
     payload = file.read(min(frame.size, MAX_PAYLOAD))
@@ -106,7 +106,7 @@ def decode(file: BinaryIO, frame: Frame, skip_train: bool = False) -> list[Recor
         return None
 
 
-def _rows(payload: bytes, frame: Frame, skip_train: bool) -> list[Record]:
+def _rows(payload: bytes, frame: FrameHeader, skip_train: bool) -> list[Record]:
     offset = payload.index(b"\n") + 1
     shapes = []
     for phase, names, kinds in json.loads(payload[:offset]):
