@@ -19,7 +19,7 @@ def driver_processes(parent):
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # it has ended meanwhile
             is_child = f"\nPPid:\t{parent}\n".encode() in (process / "status").read_bytes()
-            if is_child and b"driver_process" in (process / "cmdline").read_bytes():
+            if is_child and b"FsspecStorage" in (process / "cmdline").read_bytes():
                 found.add(int(process.name))
     return found
 

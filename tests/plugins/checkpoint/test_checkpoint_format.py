@@ -20,7 +20,7 @@ from torch.optim import lr_scheduler
 
 import traincore
 from traincore import CheckpointError, DamagedCheckpointError, Run, StateError
-from traincore_checkpoint import _contents, _manifest
+from traincore_checkpoint import _contents, _manifest, _reading
 from traincore_checkpoint._decoding import Decoder
 
 
@@ -342,7 +342,7 @@ def test_a_flipped_bit_anywhere_is_noticed(tmp_path):
             flipped[at] ^= 1 << chance.randrange(7)
             file.write_bytes(flipped)
             with pytest.raises(CheckpointError, match=file.name):
-                _manifest.verify(checkpoint)
+                _reading.verify(checkpoint)
         file.write_bytes(data)
 
 
@@ -354,8 +354,8 @@ def test_a_checkpoint_still_loads_when_copied_elsewhere(tmp_path):
 
 @pytest.mark.parametrize("name", ["../outside", "/etc/hostname", "..", "a/../../b", ""])
 def test_no_path_in_a_manifest_leads_outside(name, tmp_path):
-    manifest = _manifest.read_manifest(checkpoint := save(tmp_path, {}))
-    forged = replace(manifest, files={name: _manifest.FileSum(0, ""), **manifest.files})
+    manifest = _reading.read_manifest(checkpoint := save(tmp_path, {}))
+    forged = replace(manifest, files={name: _manifest.FileChecksum(0, ""), **manifest.files})
     (checkpoint / "manifest.json").write_bytes(forged.to_bytes())
     with pytest.raises(DamagedCheckpointError, match="not in its folder"):
         traincore.load(checkpoint)
@@ -374,7 +374,7 @@ def test_hparams_as_deep_as_a_run_takes_load_and_a_deeper_manifest_is_refused(tm
     with Run(tmp_path, hparams=nested(32), plugins=["checkpoint"]) as run:
         list(run.train([0]))
     assert traincore.load(tmp_path).hparams == nested(32)
-    forged = replace(_manifest.read_manifest(run.outcome.checkpoint.path), hparams=nested(64))
+    forged = replace(_reading.read_manifest(run.outcome.checkpoint.path), hparams=nested(64))
     with pytest.raises(DamagedCheckpointError, match="nests deeper than 64"):
         _manifest.parse_manifest(forged.to_bytes(), "manifest")
     newer = forged.to_bytes().replace(b'"format_version": 1', b'"format_version": 2')

@@ -15,13 +15,19 @@ import traincore
 from support.training import files_in
 from traincore import ConfigError, Run
 from traincore._cli import main
-from traincore_checkpoint._retention import Policy, reasons_to_keep
+from traincore_checkpoint._retention import Retention, RetentionPolicy
 
 
 def candidate(step, score=None, ends_epoch=False, size=10):
     scores = {} if score is None else {"val/x": score}
     name = f"{step}{'e' * ends_epoch}"
-    return SimpleNamespace(name=name, step=step, ends_epoch=ends_epoch, size=size, scores=scores)
+    return SimpleNamespace(
+        name=name, step=step, ends_epoch=ends_epoch, size=size, scores=scores, finite=True
+    )
+
+
+def reasons_to_keep(candidates, policy):
+    return Retention(policy, {}).reasons_to_keep(candidates)
 
 
 SAVED = [
@@ -45,7 +51,7 @@ SAVED = [
     ],
 )
 def test_retention(rules, kept):
-    assert sorted(reasons_to_keep(SAVED, Policy(**rules))) == kept.split()
+    assert sorted(reasons_to_keep(SAVED, RetentionPolicy(**rules))) == kept.split()
 
 
 counts = st.integers(1, 4)
@@ -54,7 +60,7 @@ counts = st.integers(1, 4)
 @given(
     st.lists(st.tuples(st.none() | st.floats(), st.booleans()), min_size=1, max_size=20),
     st.builds(
-        Policy,
+        RetentionPolicy,
         keep_last=counts,
         monitor=st.just("val/x"),
         mode=st.sampled_from(["min", "max"]),
@@ -66,21 +72,21 @@ counts = st.integers(1, 4)
 )
 def test_rotating_after_each_save_keeps_what_must_stay_and_stays_in_budget(saves, policy):
     everything = [candidate(step, *save) for step, save in enumerate(saves, 1)]
-    shelf = []
+    on_disk = []
     for saved in everything:
-        reasons = reasons_to_keep([*shelf, saved], policy)
-        shelf = [each for each in [*shelf, saved] if each.name in reasons]
+        reasons = reasons_to_keep([*on_disk, saved], policy)
+        on_disk = [each for each in [*on_disk, saved] if each.name in reasons]
     scored = [each for each in everything if not math.isnan(each.scores.get("val/x", math.nan))]
     best = sorted(scored, key=lambda each: each.scores["val/x"], reverse=policy.mode == "max")
     every = policy.keep_every_steps
     milestones = everything[every - 1 :: every] if every else []
     protected = {each.name for each in (everything[-1], *best[: policy.keep_best], *milestones)}
     assert protected <= set(reasons)
-    assert set(reasons_to_keep(shelf, policy)) == set(reasons)
+    assert set(reasons_to_keep(on_disk, policy)) == set(reasons)
     if policy.max_bytes is None:
         assert reasons == reasons_to_keep(everything, policy)
     else:
-        assert 10 * len(shelf) <= max(policy.max_bytes, 10 * len(protected))
+        assert 10 * len(on_disk) <= max(policy.max_bytes, 10 * len(protected))
 
 
 def train(folder, scores, epochs=None, **options):
@@ -120,7 +126,8 @@ def test_milestones_are_saved_and_a_step_has_one_checkpoint(tmp_path):
 @pytest.mark.parametrize(("order", "best"), [("step, score", 1), ("score, step", None)])
 def test_a_score_counts_only_if_no_optimizer_stepped_since(order, best, tmp_path, caplog):
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
-    with Run(tmp_path, plugins={"checkpoint": {"monitor": "val/x"}}) as run:
+    plugins = {"checkpoint": {"monitor": "val/x"}}
+    with Run(tmp_path, state={"optimizer": optimizer}, plugins=plugins) as run:
         for x in run.train([1, 2]):
             for action in order.split(", "):
                 if action == "step":
@@ -184,19 +191,21 @@ def test_a_missing_score_is_pointed_out_only_if_something_was_saved(tmp_path, ca
 
 
 def test_only_what_this_run_committed_is_deleted(tmp_path):
-    run, shelf = tmp_path / "run", tmp_path / "run/checkpoints"
+    run, on_disk = tmp_path / "run", tmp_path / "run/checkpoints"
     train(run, [3])
     train(tmp_path / "other", [2, 1])
-    (ours,) = shelf.iterdir()
-    shutil.copytree(ours, shelf / "my-favourite")
-    shutil.copytree(ours, shelf / "step-00000001")
-    shutil.copytree(tmp_path / "other/checkpoints", shelf, dirs_exist_ok=True)
-    (shelf / ".notes").mkdir()
-    theirs = {path: data for path, data in files_in(shelf).items() if not path.is_relative_to(ours)}
+    (ours,) = on_disk.iterdir()
+    shutil.copytree(ours, on_disk / "my-favourite")
+    shutil.copytree(ours, on_disk / "step-00000001")
+    shutil.copytree(tmp_path / "other/checkpoints", on_disk, dirs_exist_ok=True)
+    (on_disk / ".notes").mkdir()
+    theirs = {
+        path: data for path, data in files_in(on_disk).items() if not path.is_relative_to(ours)
+    }
     (ours / "plot.png").write_text("mine")
     assert train(run, [3, 2, 1]) == [6]
-    assert theirs.items() <= files_in(shelf).items()
-    assert [file.read_text() for file in shelf.rglob("plot.png")] == ["mine"]
+    assert theirs.items() <= files_in(on_disk).items()
+    assert [file.read_text() for file in on_disk.rglob("plot.png")] == ["mine"]
 
 
 def test_a_checkpoint_renamed_during_the_run_stays_and_makes_room(tmp_path):
@@ -286,3 +295,14 @@ def test_prune(folder):
         4,
         8,
     ]
+
+
+@pytest.mark.parametrize("file", ["w.safetensors", "w.pt"])
+def test_an_exported_file_has_the_permissions_that_the_umask_allows(file, folder):
+    before = os.umask(0o027)
+    try:
+        checkpoints("export", folder, "-o", file)
+    finally:
+        os.umask(before)
+    assert (folder.parent / file).stat().st_mode & 0o777 == 0o640
+    assert sorted(path.name for path in folder.parent.iterdir()) == ["run", file]

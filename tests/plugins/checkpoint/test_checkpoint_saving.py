@@ -19,7 +19,7 @@ from support import victims
 from support.processes import run_child
 from support.training import CrashError, Job, Parts, crash_at, files_in, plain, timeless, train
 from traincore import CheckpointError, DamagedCheckpointError, Run, StateError
-from traincore_checkpoint import _manifest, _tensor_file
+from traincore_checkpoint import _reading, _tensor_file
 
 JOB = Job(epochs=1)
 
@@ -57,7 +57,7 @@ def test_a_commit_broken_at_each_filesystem_operation_leaves_a_whole_checkpoint(
             assert "Error: " in child.output
             assert f"{folder}/" in child.output.splitlines()[-1]
             assert "No space left" in child.output.splitlines()[-1]
-        assert [_manifest.verify(path) for path in folder.glob("checkpoints/[!.]*")]
+        assert [_reading.verify(path) for path in folder.glob("checkpoints/[!.]*")]
         assert train(folder, job) == expected
         assert timeless(folder) == timeless(tmp_path / "unbroken")
         assert names(folder) == names(tmp_path / "unbroken")

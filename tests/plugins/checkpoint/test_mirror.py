@@ -27,8 +27,8 @@ from support.training import (
 )
 from traincore import CheckpointError, ConfigError, DamagedCheckpointError
 from traincore_checkpoint import Checkpoints
-from traincore_checkpoint._manifest import verify
-from traincore_checkpoint._mirror import blocks, courier, driver
+from traincore_checkpoint._mirror import blocks, driver, upload_thread
+from traincore_checkpoint._reading import verify
 
 LAST = "step-00000021-epoch-0002"
 
@@ -67,7 +67,7 @@ def mirror(tmp_path, monkeypatch):
     place = Place(tmp_path)
     fsspec.register_implementation("watched", Watched, clobber=True)
     monkeypatch.setitem(fsspec.config.conf, "watched", {"controls": str(place.controls)})
-    monkeypatch.setattr(courier, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(upload_thread, "FIRST_PAUSE", 0.01)
     return place
 
 
@@ -524,7 +524,7 @@ def test_a_hung_upload_ends_with_the_run(tmp_path, mirror, caplog, timeout):
 
 
 def test_a_mirror_that_never_answers_is_an_error(tmp_path, mirror, monkeypatch):
-    monkeypatch.setattr(driver, "PATIENCE", 0)
+    monkeypatch.setattr(driver, "CALL_TIMEOUT", 0)
     mirror.set("hold")
     with pytest.raises(CheckpointError, match="no answer in 0 seconds"):
         train(tmp_path / "a", mirror.job())

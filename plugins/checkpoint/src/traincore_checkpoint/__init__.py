@@ -1,4 +1,9 @@
-"""Verified checkpoints, saved in the background and rotated."""
+"""The checkpoint store: verified checkpoints, saved in the background and rotated.
+
+`_plugin` holds the options and the hooks. A save goes from `_store` through `_contents` (state to
+files) to `_directory` (the commit), and `_retention` says what stays. `_reading` opens and
+verifies a checkpoint, `_mirror` copies a run to object storage, and `cli` has the commands.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +14,7 @@ __all__ = ["Checkpoints"]
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on use, so that listing and verifying checkpoints need not import torch.
+    # The plugin is imported on use, so that listing and verifying need not import torch.
     if name == "Checkpoints":
         from traincore_checkpoint._plugin import Checkpoints
 

@@ -1,9 +1,10 @@
-"""A snapshot as files, and files as a snapshot."""
+"""Turning a snapshot into a checkpoint's files, and those files back into a snapshot."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,22 +15,41 @@ import xxhash
 
 from traincore import CheckpointError, Snapshot
 from traincore_checkpoint._decoding import Decoder
-from traincore_checkpoint._encoding import encode
-from traincore_checkpoint._manifest import Writers, verify
-from traincore_checkpoint._shards import SHARDS, ShardReader, local_shards, shard_file
-from traincore_checkpoint._staging import Staging
+from traincore_checkpoint._directory import CHECKPOINTS_FOLDER
+from traincore_checkpoint._encoding import Encoder
+from traincore_checkpoint._manifest import MANIFEST_FILE, FileWriters
+from traincore_checkpoint._non_finite import NonFiniteCounts
+from traincore_checkpoint._reading import OpenCheckpoint
+from traincore_checkpoint._shards import SHARD_PREFIX, ShardReader, local_shards, shard_file
+from traincore_checkpoint._staging import StagingBuffer
 from traincore_checkpoint._tensor_file import TREE_KEY, TensorFile, write_live, write_staged
 
 INTERNAL_FILE = "traincore.internal.safetensors"
 
 
+@dataclass(frozen=True)
+class PendingFiles:
+    """The files that one rank is about to write."""
+
+    writers: FileWriters
+    non_finite: NonFiniteCounts
+    """The writers fill this in as they run."""
+    parameters: Container[tuple[str, str]]
+    """Each parameter's entry, with its name in that entry's file or its shard key."""
+
+    def is_parameter(self, entry: str, name: str) -> bool:
+        return (entry, name) in self.parameters
+
+
 def file_names(snapshot: Snapshot) -> dict[str, str]:
-    """An entry's name is its file's only if that is safe on every filesystem."""
+    """Each entry's file. It has the entry's name only if that is safe on every filesystem."""
     names = {}
     for entry in snapshot.state:
         stem = re.sub(r"[^a-z0-9_]", "_", entry.lower())[:64]
-        twin = any(other != entry and other.lower() == entry.lower() for other in snapshot.state)
-        if re.fullmatch(r"\w[\w-]{0,63}", entry, re.ASCII) and not twin:
+        differs_only_in_case = any(
+            other != entry and other.lower() == entry.lower() for other in snapshot.state
+        )
+        if re.fullmatch(r"\w[\w-]{0,63}", entry, re.ASCII) and not differs_only_in_case:
             names[entry] = f"{entry}.safetensors"
         else:
             names[entry] = f"{stem}.{xxhash.xxh32_hexdigest(ascii(entry).encode())}.safetensors"
@@ -37,65 +57,90 @@ def file_names(snapshot: Snapshot) -> dict[str, str]:
 
 
 def check(snapshot: Snapshot) -> None:
-    for file in _files(snapshot, 0, is_trial=True).values():
+    """Raise `StateError` if the snapshot could not be saved."""
+    for file in _encode(snapshot, 0, Encoder(allow_lazy=True)).values():
         file.header()
 
 
-def staged_writers(snapshot: Snapshot, rank: int, staging: Staging) -> Writers:
-    """Copy the state now. The writers may then run on any thread."""
-    staged = staging.copy(_files(snapshot, rank))
-    return {name: partial(write_staged, *each) for name, each in staged.items()}
+def prepare_files(
+    snapshot: Snapshot,
+    rank: int,
+    parameter_addresses: Container[int],
+    staging: StagingBuffer | None,
+) -> PendingFiles:
+    """Encode this rank's files.
+
+    With `staging`, the tensors are copied now, and the writers may run on any thread. Without it
+    they read the live tensors, so they must finish before training goes on.
+    """
+    encoder, counts = Encoder(parameter_addresses), NonFiniteCounts()
+    files = _encode(snapshot, rank, encoder)
+    if staging is None:
+        writers = {name: partial(write_live, file, counts) for name, file in files.items()}
+    else:
+        copies = staging.copy(files)
+        writers = {name: partial(write_staged, *copy, counts) for name, copy in copies.items()}
+    return PendingFiles(writers, counts, encoder.parameters)
 
 
-def live_writers(snapshot: Snapshot, rank: int) -> Writers:
-    """Writers that read the live tensors, and so must run before training goes on."""
-    return {name: partial(write_live, file) for name, file in _files(snapshot, rank).items()}
+def load(path: Path, meshes: Sequence[Any] = ()) -> Snapshot:
+    """Verify and read a checkpoint. Its tensors stay usable if the files are deleted later."""
+    if path.parent.name != CHECKPOINTS_FOLDER and not (path / MANIFEST_FILE).exists():
+        raise CheckpointError(
+            f"{path} is not a checkpoint: it has no {MANIFEST_FILE}. "
+            "Name a run's folder, or one of the folders in its checkpoints."
+        )
+    with OpenCheckpoint(path) as checkpoint:
+        manifest = checkpoint.manifest
+        # With meshes, each rank verifies only the files of shards that it turns out to need.
+        checkpoint.verify(n for n in manifest.files if not (meshes and n.startswith(SHARD_PREFIX)))
+        if INTERNAL_FILE not in manifest.files:
+            raise CheckpointError(f"{path} lists no {INTERNAL_FILE}, so it holds no position.")
+        shards = ShardReader(checkpoint, meshes, is_verified=not meshes)
+        decoder = Decoder(shards.make_target)
 
+        def read_file(name: str) -> Any:
+            return read(checkpoint.readable_path(name), decoder, shown_as=path / name)
 
-def load(checkpoint: Path, meshes: Sequence[Any] = ()) -> Snapshot:
-    # A rank verifies the files of shards as it comes to need them.
-    manifest = verify(checkpoint, skip=lambda name: bool(meshes) and name.startswith(SHARDS))
-    shards = ShardReader(checkpoint, manifest, meshes, is_verified=not meshes)
-    decoder = Decoder(shards.make_target)
-    if INTERNAL_FILE not in manifest.files:
-        raise CheckpointError(f"{checkpoint} lists no {INTERNAL_FILE}, so it holds no position.")
-    snapshot = Snapshot(
-        run_id=manifest.run_id,
-        step=manifest.step,
-        epoch=manifest.epoch,
-        ends_epoch=manifest.ends_epoch,
-        metrics=manifest.metrics,
-        hparams=manifest.hparams,
-        state={name: read(checkpoint / file, decoder) for name, file in manifest.state.items()},
-        internal=read(checkpoint / INTERNAL_FILE, decoder),
-    )
-    shards.fill_targets()
+        snapshot = Snapshot(
+            run_id=manifest.run_id,
+            step=manifest.step,
+            epoch=manifest.epoch,
+            ends_epoch=manifest.ends_epoch,
+            metrics=manifest.metrics,
+            hparams=manifest.hparams,
+            state={entry: read_file(name) for entry, name in manifest.state.items()},
+            internal=read_file(INTERNAL_FILE),
+        )
+        shards.fill_targets()
     return snapshot
 
 
-def read(path: Path, decoder: Decoder) -> Any:
-    # Entering a device slows every call to torch, so it is done only where it matters.
+def read(path: Path, decoder: Decoder, shown_as: Path | None = None) -> Any:
+    """Decode one verified file."""
+    # A device context slows every call to torch, so it is entered only if the default is not CPU.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     try:
         with on_cpu, safetensors.safe_open(path, "pt") as file:
             return decoder.decode(json.loads(file.metadata()[TREE_KEY]), file.get_tensor)
     except Exception as error:
-        # Its checksum was right, so this is no damage, and falling back would only hide it.
+        # The checksum was right, so this is not damage. Trying an older checkpoint would hide it.
         raise CheckpointError(
-            f"{path} is whole but cannot be read: {error}. It may need a newer torch or plugin."
+            f"{shown_as or path} is whole but cannot be read: {error}. "
+            "It may need a newer torch or plugin."
         ) from error
 
 
-def _files(snapshot: Snapshot, rank: int, *, is_trial: bool = False) -> dict[str, TensorFile]:
-    """Those that this rank writes, by name."""
-    entries = {
-        file: (f"state[{name!r}]", snapshot.state[name])
-        for name, file in file_names(snapshot).items()
+def _encode(snapshot: Snapshot, rank: int, encoder: Encoder) -> dict[str, TensorFile]:
+    """The files that this rank writes, by name. They refer to the live tensors."""
+    files = {
+        name: encoder.encode_entry(entry, snapshot.state[entry])
+        for entry, name in file_names(snapshot).items()
     }
-    entries[INTERNAL_FILE] = "The state of a plugin or loader, at ", snapshot.internal
-    files, sharded = encode(entries, is_trial=is_trial)
+    files[INTERNAL_FILE] = encoder.encode_internal(snapshot.internal)
+    encoder.record_shared_memory()
     if rank:
         files = {}
-    if sharded:
-        files[shard_file(rank)] = local_shards(sharded)
+    if encoder.sharded:
+        files[shard_file(rank)] = local_shards(encoder.sharded, encoder.sharded_parameters)
     return {name: file.in_file_order() for name, file in files.items()}

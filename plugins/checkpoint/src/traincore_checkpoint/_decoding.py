@@ -1,4 +1,4 @@
-"""From JSON trees and tensors back to nested state. Only the types listed here can be made."""
+"""Decoding JSON trees and tensors into nested state. It can make only the types listed here."""
 
 import base64
 import collections
@@ -23,8 +23,8 @@ class Decoder:
 
     def __init__(self, make_sharded: Callable[..., torch.Tensor]) -> None:
         self._make_sharded = make_sharded
-        self._same: dict[int, torch.Tensor] = {}
-        self._memories: dict[int, torch.UntypedStorage] = {}
+        self._tied: dict[int, torch.Tensor] = {}
+        self._storages: dict[int, torch.UntypedStorage] = {}
         self._read: Callable[[str], torch.Tensor]
 
     def decode(self, tree: Any, read_tensor: Callable[[str], torch.Tensor]) -> Any:
@@ -45,8 +45,8 @@ class Decoder:
             return dict(zip(values(keys), values(nodes), strict=True))
 
         match node:
-            case ["tensor", name, facts]:
-                return _as_saved(self._dense(self._read(name), facts), facts)
+            case ["tensor", name, attributes]:
+                return _with_grad_flags(self._dense(self._read(name), attributes), attributes)
             case [kind, keys, nodes] if kind in MAPPINGS:
                 return MAPPINGS[kind](items(keys, nodes))
             case [kind, nodes] if kind in SEQUENCES:
@@ -64,33 +64,41 @@ class Decoder:
             case ["numpy_scalar", description, text]:
                 return _array(base64.b64decode(text), self._value(description, depth + 1), ())[()]
             case ["dtensor", key, dtype, shape, mesh, placements]:
-                return self._make_sharded(key, _named(torch.dtype, dtype), shape, mesh, placements)
-            case ["sparse", layout, shape, parts, facts]:
-                return _as_saved(_sparse(layout, shape, values(parts), facts), facts)
+                return self._make_sharded(
+                    key, _torch_constant(torch.dtype, dtype), shape, mesh, placements
+                )
+            case ["sparse", layout, shape, parts, attributes]:
+                return _with_grad_flags(
+                    _sparse(layout, shape, values(parts), attributes), attributes
+                )
         return _simple(node)
 
-    def _dense(self, tensor: torch.Tensor, facts: dict[str, Any]) -> torch.Tensor:
-        if "dtype" in facts:
-            dtype, shape = _named(torch.dtype, facts["dtype"]), facts["shape"]
+    def _dense(self, tensor: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
+        if "dtype" in attributes:
+            dtype, shape = _torch_constant(torch.dtype, attributes["dtype"]), attributes["shape"]
             tensor = (
                 tensor.clone().view(dtype).reshape(shape)
                 if len(tensor)
                 else torch.empty(shape, dtype=dtype)
             )
-        if "memory" in facts:
-            return self._place(tensor, facts["memory"], facts["stride"])
-        if order := facts.get("order"):
+        if "memory" in attributes:
+            return self._view_of_storage(tensor, attributes["memory"], attributes["stride"])
+        if order := attributes.get("order"):
             tensor = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
-        return self._same.setdefault(facts["same"], tensor) if "same" in facts else tensor
+        return self._tied.setdefault(attributes["same"], tensor) if "same" in attributes else tensor
 
-    def _place(self, tensor: torch.Tensor, place: list[int], stride: list[int]) -> torch.Tensor:
+    def _view_of_storage(
+        self, tensor: torch.Tensor, place: list[int], stride: list[int]
+    ) -> torch.Tensor:
+        """Copy a tensor to its place in the storage that it shared with others, and return that."""
         group, size, offset = place
-        if group not in self._memories:
-            self._memories[group] = torch.empty(size, dtype=torch.uint8).untyped_storage()
-        memory, width = self._memories[group], tensor.element_size()
+        if group not in self._storages:
+            self._storages[group] = torch.empty(size, dtype=torch.uint8).untyped_storage()
+        memory, width = self._storages[group], tensor.element_size()
         elements = torch.empty(0, dtype=tensor.dtype).set_(memory, 0, (len(memory) // width,), (1,))
         view = elements.as_strided(tensor.shape, stride, offset // width)
-        once = tuple(slice(None if step else 1) for step in stride)  # an expanded axis repeats
+        # torch refuses to write to an expanded axis, so only its first element is written.
+        once = tuple(slice(None if step else 1) for step in stride)
         view[once].copy_(tensor[once])
         return view.detach()
 
@@ -106,13 +114,13 @@ def _simple(node: list[Any]) -> Any:
         case ["range", start, stop, step]:
             return range(start, stop, step)
         case ["dtype", text]:
-            return _named(torch.dtype, text)
+            return _torch_constant(torch.dtype, text)
         case [kind, str(text)] if kind in FROM_TEXT:
             return FROM_TEXT[kind](text)
     raise ValueError(f"it holds a value of the unknown kind {str(node[:1])[:50]}")
 
 
-def _named(kind: type, text: str) -> Any:
+def _torch_constant(kind: type, text: str) -> Any:
     found = vars(torch).get(text.removeprefix("torch."))
     if not isinstance(found, kind):
         raise ValueError(f"this torch has no {kind.__name__} {text[:50]}")
@@ -126,20 +134,27 @@ def _array(data: bytes, description: Any, shape: Any) -> Any:
     return np.ndarray(shape, dtype, bytearray(data))
 
 
-def _sparse(layout: str, shape: list[int], parts: list[Any], facts: dict[str, Any]) -> torch.Tensor:
+def _sparse(
+    layout: str, shape: list[int], parts: list[Any], attributes: dict[str, Any]
+) -> torch.Tensor:
     if layout == str(torch.sparse_coo):
         indices, values = parts
         return torch.sparse_coo_tensor(
-            indices, values, shape, is_coalesced=facts["coalesced"], check_invariants=True
+            indices, values, shape, is_coalesced=attributes["coalesced"], check_invariants=True
         )
     outer, inner, values = parts
     return torch.sparse_compressed_tensor(
-        outer, inner, values, shape, layout=_named(torch.layout, layout), check_invariants=True
+        outer,
+        inner,
+        values,
+        shape,
+        layout=_torch_constant(torch.layout, layout),
+        check_invariants=True,
     )
 
 
-def _as_saved(tensor: torch.Tensor, facts: dict[str, Any]) -> torch.Tensor:
-    requires_grad = facts.get("requires_grad", False)
-    if facts.get("parameter"):
+def _with_grad_flags(tensor: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
+    requires_grad = attributes.get("requires_grad", False)
+    if attributes.get("parameter"):
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.detach().requires_grad_() if requires_grad else tensor

@@ -1,14 +1,14 @@
-"""From nested state to JSON trees and a list of tensors, with no pickle.
+"""Encoding nested state as JSON trees and named tensors, with no pickle.
 
-A value is itself if JSON has it exactly, and otherwise a list that starts with its kind.
-`_decoding` is the way back.
+A value that JSON holds exactly is stored as it is. Any other becomes a list that starts with its
+kind. `_decoding` does the reverse.
 """
 
 import base64
 import collections
 import pathlib
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,8 @@ import numpy as np
 import torch
 
 from traincore import StateError
+from traincore_checkpoint._compat import coo_parts, describe_placement, is_dtensor
+from traincore_checkpoint._parameters import address_of, is_parameter
 from traincore_checkpoint._tensor_file import DTYPE_NAMES, TensorFile
 
 MAX_DEPTH = 64
@@ -33,56 +35,74 @@ FACTORIES: Mapping[str, Any] = {
     t.__name__: t for t in (bool, int, float, str, list, dict, set, collections.Counter)
 }
 
-Path = tuple[object, ...]
+KeyPath = tuple[object, ...]
+"""The keys and indices that lead from an entry to a value inside it."""
 
 
-def encode(
-    entries: Mapping[str, tuple[str, Any]], *, is_trial: bool = False
-) -> tuple[dict[str, TensorFile], dict[str, Any]]:
-    """Encode each file's value, which comes with the words that name it in an error.
-
-    The files hold the live tensors. Also returns the `DTensor`s, to which the trees refer by key.
-    """
-    encoder = _Encoder(is_trial)
-    files = {file: encoder.encode_file(label, value) for file, (label, value) in entries.items()}
-    encoder.note_sharing()
-    return files, encoder.sharded
+def entry_label(entry: str) -> str:
+    """How errors name an entry. The keys of its sharded tensors start with this too."""
+    return f"state[{entry!r}]"
 
 
-class _Encoder:
-    def __init__(self, is_trial: bool) -> None:
+class Encoder:
+    """Encodes the files of one checkpoint. The files that it returns refer to the live tensors."""
+
+    def __init__(
+        self, parameter_addresses: Container[int] = (), *, allow_lazy: bool = False
+    ) -> None:
         self.sharded: dict[str, Any] = {}
-        self._is_trial = is_trial
+        """The `DTensor`s, by the keys that the trees use for them."""
+        self.sharded_parameters: dict[str, str] = {}
+        """The entry for each key of `sharded` that is a parameter."""
+        self.parameters: set[tuple[str, str]] = set()
+        """Each parameter's entry, with its name in that entry's file or its key in `sharded`."""
+        self._parameter_addresses = parameter_addresses
+        self._allow_lazy = allow_lazy
         self._dense: list[torch.Tensor] = []
-        self._dense_facts: list[dict[str, Any]] = []
+        self._dense_attributes: list[dict[str, Any]] = []
+        # The rest describes the file that is being encoded.
+        self._entry: str | None = None
         self._label = ""
         self._stored: dict[str, torch.Tensor] = {}
+        self._stored_parameters: dict[str, tuple[str, torch.dtype]] = {}
         self._names_by_address: dict[int, str] = {}
 
-    def encode_file(self, label: str, value: Any) -> TensorFile:
-        self._label, self._stored, self._names_by_address = label, {}, {}
-        return TensorFile(label, self._node(value, ()), self._stored)
+    def encode_entry(self, entry: str, value: Any) -> TensorFile:
+        return self._encode_file(entry, entry_label(entry), value)
 
-    def note_sharing(self) -> None:
-        """Tell each tensor that shares memory where in that memory it lies."""
+    def encode_internal(self, value: Any) -> TensorFile:
+        return self._encode_file(None, "The state of a plugin or loader, at ", value)
+
+    def record_shared_memory(self) -> None:
+        """Add to the trees where each tensor lies in a storage that it shares. Call this last."""
         for group, indices in enumerate(_sharing_memory(self._dense)):
-            members = [(self._dense[index], self._dense_facts[index]) for index in indices]
-            if len({_view(tensor) for tensor, _ in members}) == 1:
-                for _, facts in members:
-                    facts["same"] = group
+            members = [(self._dense[index], self._dense_attributes[index]) for index in indices]
+            if len({_view_key(tensor) for tensor, _ in members}) == 1:
+                for _, attributes in members:
+                    attributes["same"] = group
                 continue
             spans = [_byte_span(tensor) for tensor, _ in members]
             start = min(first for first, _ in spans) // 16 * 16
             size = max(end for _, end in spans) - start
-            for (tensor, facts), (first, _) in zip(members, spans, strict=True):
-                facts |= {"memory": [group, size, first - start], "stride": tensor.stride()}
+            for (tensor, attributes), (first, _) in zip(members, spans, strict=True):
+                attributes |= {"memory": [group, size, first - start], "stride": tensor.stride()}
 
-    def _node(self, value: Any, path: Path) -> Any:
+    def _encode_file(self, entry: str | None, label: str, value: Any) -> TensorFile:
+        self._entry, self._label = entry, label
+        self._stored, self._stored_parameters, self._names_by_address = {}, {}, {}
+        return TensorFile(label, self._node(value, ()), self._stored, self._stored_parameters)
+
+    def _is_parameter(self, tensor: torch.Tensor) -> bool:
+        return address_of(tensor) in self._parameter_addresses or is_parameter(tensor)
+
+    def _node(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
         if kind in PRIMITIVES and not (kind is int and abs(value) >= _HUGE):
             return value
         if len(path) > MAX_DEPTH:
-            raise self._refusal(path[:8], f"it nests deeper than {MAX_DEPTH}, or contains itself")
+            raise self._cannot_store(
+                path[:8], f"it nests deeper than {MAX_DEPTH}, or contains itself"
+            )
         if kind is torch.Tensor:
             return self._tensor(value, path, {})
         if isinstance(value, torch.Tensor):
@@ -102,7 +122,7 @@ class _Encoder:
             return self._array(value, path)
         return self._simple(value, path)
 
-    def _simple(self, value: Any, path: Path) -> Any:
+    def _simple(self, value: Any, path: KeyPath) -> Any:
         kind, name = type(value), type(value).__name__
         if kind in (bytes, bytearray):
             return [name, base64.b64encode(value).decode()]
@@ -112,10 +132,10 @@ class _Encoder:
             return [name, value.start, value.stop, value.step]
         if kind is torch.dtype or FROM_TEXT.get(name) is kind:
             return [name, str(value)]
-        raise self._refusal(path, f"it is a {kind.__qualname__}")
+        raise self._cannot_store(path, f"it is a {kind.__qualname__}")
 
-    def _nodes(self, values: Any, path: Path, keys: Any = None) -> list[Any]:
-        if set(map(type, values)) <= PRIMITIVES - {int}:  # a vocabulary, at C speed
+    def _nodes(self, values: Any, path: KeyPath, keys: Any = None) -> list[Any]:
+        if set(map(type, values)) <= PRIMITIVES - {int}:  # a fast path for large vocabularies
             return list(values)
         keys = range(len(values)) if keys is None else keys
         return [
@@ -123,18 +143,18 @@ class _Encoder:
             for key, value in zip(keys, values, strict=True)
         ]
 
-    def _items(self, mapping: Mapping[Any, Any], path: Path) -> tuple[list[Any], list[Any]]:
+    def _items(self, mapping: Mapping[Any, Any], path: KeyPath) -> tuple[list[Any], list[Any]]:
         return self._nodes(mapping, path, mapping), self._nodes(mapping.values(), path, mapping)
 
-    def _factory(self, factory: Any, path: Path) -> str | None:
+    def _factory(self, factory: Any, path: KeyPath) -> str | None:
         name = getattr(factory, "__name__", "")
         if factory is not None and FACTORIES.get(name) is not factory:
-            raise self._refusal(path, "it is a defaultdict whose factory is a function")
+            raise self._cannot_store(path, "it is a defaultdict whose factory is a function")
         return name or None
 
-    def _array(self, value: Any, path: Path) -> Any:
+    def _array(self, value: Any, path: KeyPath) -> Any:
         if value.dtype.hasobject:
-            raise self._refusal(path, "it is a NumPy array of Python objects")
+            raise self._cannot_store(path, "it is a NumPy array of Python objects")
         description = self._node(np.lib.format.dtype_to_descr(value.dtype), ())
         if isinstance(value, np.generic):
             return ["numpy_scalar", description, base64.b64encode(value.tobytes()).decode()]
@@ -142,67 +162,81 @@ class _Encoder:
         data = torch.from_numpy(array.view(np.uint8) if array.nbytes else np.empty(0, np.uint8))
         return ["ndarray", description, value.shape, self._store(data, path)]
 
-    def _tensor_subclass(self, tensor: torch.Tensor, path: Path) -> Any:
+    def _tensor_subclass(self, tensor: torch.Tensor, path: KeyPath) -> Any:
         if type(tensor) is torch.nn.Parameter:
             return self._tensor(tensor, path, {"parameter": True})
-        if hasattr(tensor, "device_mesh"):
+        if is_dtensor(tensor):
             return self._dtensor(tensor, path)
         if not isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
-            raise self._refusal(path, f"it is a {type(tensor).__name__}")
-        if not self._is_trial:  # else the first batch will give it a shape
-            raise self._refusal(path, "it is a lazy parameter that no batch has reached")
+            raise self._cannot_store(path, f"it is a {type(tensor).__name__}")
+        if not self._allow_lazy:
+            raise self._cannot_store(path, "it is a lazy parameter that no batch has reached")
         return None
 
-    def _tensor(self, tensor: torch.Tensor, path: Path, facts: dict[str, Any]) -> Any:
+    def _tensor(self, tensor: torch.Tensor, path: KeyPath, attributes: dict[str, Any]) -> Any:
         if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn:
-            raise self._refusal(path, "it is a quantized, nested, meta or MKL-DNN tensor")
+            raise self._cannot_store(path, "it is a quantized, nested, meta or MKL-DNN tensor")
+        is_trained, dtype = self._is_parameter(tensor), tensor.dtype
         if tensor.requires_grad:
-            facts["requires_grad"] = tensor.is_leaf
+            attributes["requires_grad"] = tensor.is_leaf
             tensor = tensor.detach()
         if tensor.layout is not torch.strided:
-            return self._sparse(tensor, path, facts)
+            return self._sparse(tensor, path, attributes)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         if tensor.numel():
             self._dense.append(tensor)
-            self._dense_facts.append(facts)
-        if not tensor.is_contiguous():  # such as channels_last, which fused optimizers insist on
-            facts["order"] = sorted(
+            self._dense_attributes.append(attributes)
+        if not tensor.is_contiguous():  # fused optimizers need a layout such as channels_last back
+            attributes["order"] = sorted(
                 range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True
             )
         if tensor.dtype not in DTYPE_NAMES:
-            facts |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
+            attributes |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
             tensor = tensor.contiguous().reshape(-1).view(torch.uint8)
-        return ["tensor", self._store(tensor, path), facts]
+        name = self._store(tensor, path)
+        if is_trained and self._entry is not None:
+            self._stored_parameters[name] = self._entry, dtype
+            self.parameters.add((self._entry, name))
+        return ["tensor", name, attributes]
 
-    def _dtensor(self, tensor: Any, path: Path) -> Any:
+    def _dtensor(self, tensor: Any, path: KeyPath) -> Any:
         if any(each.is_partial() for each in tensor.placements) or tensor.dtype not in DTYPE_NAMES:
-            raise self._refusal(path, "it is a DTensor with a pending sum, or of a rare dtype")
+            raise self._cannot_store(path, "it is a DTensor with a pending sum, or of a rare dtype")
         key = self._label + "".join(f"[{key!a}]" for key in path)
         self.sharded[key] = tensor.detach()
-        placements = [
-            [getattr(p, "dim", None), getattr(p, "split_factor", None)] for p in tensor.placements
-        ]
+        if self._entry is not None and self._is_parameter(tensor):
+            self.sharded_parameters[key] = self._entry
+            self.parameters.add((self._entry, key))
+        placements = [describe_placement(each) for each in tensor.placements]
         mesh = tensor.device_mesh.mesh_dim_names
         return ["dtensor", key, str(tensor.dtype), list(tensor.shape), mesh, placements]
 
-    def _sparse(self, tensor: torch.Tensor, path: Path, facts: dict[str, Any]) -> Any:
+    def _sparse(self, tensor: torch.Tensor, path: KeyPath, attributes: dict[str, Any]) -> Any:
         if tensor.layout is torch.sparse_coo:
-            parts = [tensor._indices(), tensor._values()]
-            facts["coalesced"] = tensor.is_coalesced()
+            parts = coo_parts(tensor)
+            attributes["coalesced"] = tensor.is_coalesced()
         elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
             parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
         else:
             parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-        return ["sparse", str(tensor.layout), list(tensor.shape), self._nodes(parts, path), facts]
+        return [
+            "sparse",
+            str(tensor.layout),
+            list(tensor.shape),
+            self._nodes(parts, path),
+            attributes,
+        ]
 
-    def _store(self, tensor: torch.Tensor, path: Path) -> str:
+    def _store(self, tensor: torch.Tensor, path: KeyPath) -> str:
+        """Add a tensor to the file, and return its name there."""
         stored = self._stored
-        # Tied weights are written under each of their keys, so that the file loads on its own.
+        # A nested tensor that appears twice is stored once. Tied weights at the top level are
+        # stored under each key, so that the safetensors library alone can load a model's file.
         if len(path) > 1:
-            twin = self._names_by_address.get(tensor.data_ptr())
-            if twin and _view(stored[twin]) == _view(tensor):
-                return twin
+            earlier = self._names_by_address.get(tensor.data_ptr())
+            if earlier and _view_key(stored[earlier]) == _view_key(tensor):
+                return earlier
         name = ".".join(map(str, path)) or "value"
         if not name.isascii():
             name = name.encode(errors="backslashreplace").decode()
@@ -213,7 +247,7 @@ class _Encoder:
             self._names_by_address[tensor.data_ptr()] = name
         return name
 
-    def _refusal(self, path: Path, reason: str) -> StateError:
+    def _cannot_store(self, path: KeyPath, reason: str) -> StateError:
         where = self._label + "".join(f"[{key!r}]" for key in path)
         return StateError(
             f"{where} cannot be stored: {reason}. Checkpoints hold no code, so use tensors, "
@@ -223,7 +257,7 @@ class _Encoder:
 
 def _sharing_memory(tensors: list[torch.Tensor]) -> list[list[int]]:
     """The indices of each group of tensors that lie in one storage."""
-    # Cheaper than asking for each storage, and most tensors are ruled out by it.
+    # Computing each storage's address is cheaper than asking torch for the storage.
     starts = [t.data_ptr() - t.storage_offset() * t.itemsize for t in tensors]
     counts = collections.Counter(starts)
     groups: dict[object, list[int]] = {}
@@ -233,7 +267,7 @@ def _sharing_memory(tensors: list[torch.Tensor]) -> list[list[int]]:
     return [indices for indices in groups.values() if len(indices) > 1]
 
 
-def _view(tensor: torch.Tensor) -> object:
+def _view_key(tensor: torch.Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 

@@ -1,12 +1,10 @@
-"""`manifest.json`: what a checkpoint is, and the sizes and checksums that vouch for its files."""
+"""`manifest.json`: the description of a checkpoint, with its files' sizes and checksums."""
 
-import errno
 import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,31 +12,33 @@ from typing import Any
 import xxhash
 
 from traincore import CheckpointError, DamagedCheckpointError
-from traincore_checkpoint._retention import Policy
+from traincore_checkpoint._retention import EarlierRules, PermanentRule, RetentionPolicy
 
-FILE_NAME = "manifest.json"
+MANIFEST_FILE = "manifest.json"
 FORMAT_VERSION = 1
 MAX_SIZE = 16 << 20
 MAX_NESTING = 64
 _PLAIN_PATH = re.compile(r"\w[\w.-]*")
-_READ_CHUNK = 1 << 20
-_SIGNS_OF_DAMAGE = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.ENOTDIR, errno.EBADMSG)
 
 
 @dataclass(frozen=True)
-class FileSum:
+class FileChecksum:
+    """The size and the hash that a file must have."""
+
     size: int
     xxh3_64: str
 
 
-Writers = Mapping[str, Callable[[Path], FileSum]]
-"""By file name, the function that writes that file to a path."""
+FileWriters = Mapping[str, Callable[[Path], FileChecksum]]
+"""For each file's name, a function that writes the file to the given path."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """The contents of `manifest.json`."""
+
     name: str
-    """The folder's name when it was committed. A copy under another name is the user's own."""
+    """The folder's name when it was committed. A copy under another name is never rotated."""
     run_id: str
     step: int
     epoch: int
@@ -48,18 +48,34 @@ class Manifest:
     scores: Mapping[str, float]
     """The metrics that were measured on exactly these weights."""
     hparams: Mapping[str, Any]
-    policy: Policy
+    policy: RetentionPolicy
     state: Mapping[str, str]
     """The file that holds each entry of the user's state."""
-    files: Mapping[str, FileSum]
+    files: Mapping[str, FileChecksum]
+    # The first release neither writes nor reads the fields below. They are stored only when set.
+    finite: bool | None = None
+    """Whether the parameters are finite. None if the release that wrote this did not check."""
+    allowed_infinities: Mapping[str, int] = field(default_factory=dict)
+    """For each entry, the number of infinite parameter values in its first checkpoint."""
+    earlier_rules: EarlierRules = field(default_factory=dict)
+    """What earlier starts with other options kept for good."""
+    last_restart: int = 0
+    """The number of the last attempt with `resume="restart"` before this save, or 0."""
 
     @cached_property
     def size(self) -> int:
         return len(self.to_bytes()) + sum(file.size for file in self.files.values())
 
     def to_bytes(self) -> bytes:
-        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
-        fields |= {"metrics": spell_out(self.metrics), "scores": spell_out(self.scores)}
+        fields = {"format_version": FORMAT_VERSION, **asdict(replace(self, earlier_rules={}))}
+        fields["metrics"] = json_numbers(self.metrics)
+        fields["scores"] = json_numbers(self.scores)
+        fields["earlier_rules"] = [
+            {**asdict(rule), "last_step": step} for rule, step in self.earlier_rules.items()
+        ]
+        for name in ("finite", "allowed_infinities", "earlier_rules", "last_restart"):
+            if not fields[name] and fields[name] is not False:
+                del fields[name]
         data = json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode() + b"\n"
         if len(data) > MAX_SIZE:
             raise CheckpointError(
@@ -68,19 +84,9 @@ class Manifest:
         return data
 
 
-def spell_out(numbers: Mapping[str, float]) -> dict[str, float | str]:
+def json_numbers(numbers: Mapping[str, float]) -> dict[str, float | str]:
     """Strict JSON has no NaN or infinities, so they become text."""
     return {name: n if math.isfinite(n) else str(n) for name, n in numbers.items()}
-
-
-def read_manifest(checkpoint: Path) -> Manifest:
-    path = checkpoint / FILE_NAME
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_SIZE + 1)
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    return parse_manifest(data, path)
 
 
 def parse_manifest(data: bytes, source: object) -> Manifest:
@@ -102,40 +108,6 @@ def parse_manifest(data: bytes, source: object) -> Manifest:
         raise DamagedCheckpointError(f"{source} is damaged: {e}.") from e
 
 
-def verify(checkpoint: Path, skip: Callable[[str], bool] = lambda name: False) -> Manifest:
-    manifest = read_manifest(checkpoint)
-    verify_files(checkpoint, {k: v for k, v in manifest.files.items() if not skip(k)})
-    return manifest
-
-
-def verify_files(checkpoint: Path, files: Mapping[str, FileSum]) -> None:
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(verify_file, (checkpoint / name for name in files), files.values()))
-
-
-def verify_file(path: Path, expected: FileSum) -> None:
-    # Read, not mapped: a bad disk block must be an error here, and not a SIGBUS.
-    digest, chunk = xxhash.xxh3_64(), memoryview(bytearray(_READ_CHUNK))
-    try:
-        if (size := path.stat().st_size) != expected.size or not path.is_file():
-            raise DamagedCheckpointError(
-                f"{path} is damaged: it has {size:,} bytes, not {expected.size:,}."
-            )
-        with path.open("rb", buffering=0) as file:
-            while count := file.readinto(chunk):
-                digest.update(chunk[:count])
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    if digest.hexdigest() != expected.xxh3_64:
-        raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
-
-
-def _unreadable(path: Path, error: OSError) -> CheckpointError:
-    if error.errno in _SIGNS_OF_DAMAGE:
-        return DamagedCheckpointError(f"{path} is damaged: {error.strerror}.")
-    return CheckpointError(f"Cannot read {path}: {error.strerror}. Mend that and start again.")
-
-
 def _check_nesting(fields: object) -> None:
     level = [fields]
     for _ in range(MAX_NESTING + 1):
@@ -152,7 +124,7 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 
 def _from_fields(fields: Mapping[str, Any]) -> Manifest:
     files = {
-        name: FileSum(int(file["size"]), str(file["xxh3_64"]))
+        name: FileChecksum(int(file["size"]), str(file["xxh3_64"]))
         for name, file in fields["files"].items()
     }
     for name in files:
@@ -170,21 +142,39 @@ def _from_fields(fields: Mapping[str, Any]) -> Manifest:
         metrics=_numbers(fields["metrics"]),
         scores=_numbers(fields["scores"]),
         hparams=dict(fields["hparams"]),
-        policy=_policy(fields["policy"]),
+        policy=RetentionPolicy(**_checked_options(fields["policy"])),
         state=dict(fields["state"]),
         files=files,
+        finite=bool(fields["finite"]) if "finite" in fields else None,
+        allowed_infinities={k: int(n) for k, n in fields.get("allowed_infinities", {}).items()},
+        earlier_rules=dict(map(_earlier_rule, fields.get("earlier_rules", ()))),
+        last_restart=int(fields.get("last_restart", 0)),
     )
 
 
-def _numbers(spelt: Mapping[str, Any]) -> dict[str, float]:
-    return {name: n if type(n) is int else float(n) for name, n in spelt.items()}
+def _numbers(stored: Mapping[str, Any]) -> dict[str, float]:
+    return {name: n if type(n) is int else float(n) for name, n in stored.items()}
 
 
-def _policy(fields: Mapping[str, Any]) -> Policy:
-    for name, value in fields.items():
-        if not isinstance(value, str | None if name in ("monitor", "mode") else int | None):
+def _earlier_rule(fields: Mapping[str, Any]) -> tuple[PermanentRule, int]:
+    options = {name: value for name, value in fields.items() if name != "last_step"}
+    return PermanentRule(**_checked_options(options)), int(fields["last_step"])
+
+
+def _checked_options(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name, value in options.items():
+        match name:
+            case "monitor":
+                is_valid = isinstance(value, str | None)
+            case "mode":
+                is_valid = value in ("min", "max")
+            case "keep_last" | "keep_best":
+                is_valid = isinstance(value, int)
+            case _:
+                is_valid = isinstance(value, int | None) and (name, value) != (
+                    "keep_every_steps",
+                    0,
+                )
+        if not is_valid:
             raise ValueError(f"its policy has {name}={value!r}")
-    policy = Policy(**fields)
-    if policy.keep_every_steps == 0:
-        raise ValueError("its policy has keep_every_steps=0")
-    return policy
+    return options

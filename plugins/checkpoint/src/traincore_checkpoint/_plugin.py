@@ -7,16 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 import traincore
-from traincore import Checkpoint, ConfigError, Outcome, Run, Snapshot, hookimpl, option
+from traincore import Checkpoint, ConfigError, Outcome, Run, Snapshot, hookimpl, option, split_name
 from traincore_checkpoint import _contents as contents
+from traincore_checkpoint._directory import CheckpointDirectory
 from traincore_checkpoint._mirror import Mirror
-from traincore_checkpoint._retention import Policy
-from traincore_checkpoint._schedule import Schedule, Scores
-from traincore_checkpoint._shelf import Shelf
-from traincore_checkpoint._store import Report, Store, load
+from traincore_checkpoint._retention import RetentionPolicy
+from traincore_checkpoint._schedule import SaveSchedule
+from traincore_checkpoint._scores import CurrentScores
+from traincore_checkpoint._store import CheckpointStore, ShardReport
 
 
 @dataclass(kw_only=True)
@@ -43,22 +42,20 @@ class Checkpoints:
     mirror: str | None = option(None, help="An fsspec URL, such as s3://bucket/run, to copy to.")
 
     def __post_init__(self) -> None:
-        self._scores = Scores()
+        self._scores = CurrentScores()
         self._mirror: Mirror | None = None
+        self._state: Mapping[str, Any] = {}
 
     def validate(self) -> None:
         self._mirror = None if self.mirror is None else Mirror(self.mirror)
-        if self.monitor is not None and not all(self.monitor.partition("/")):
-            raise ConfigError(
-                f"Option 'monitor' of plugin 'checkpoint' is {self.monitor!r}. "
-                "Give the metric's full name, with its phase, such as 'val/loss'."
-            )
+        if self.monitor is not None:
+            traincore.check_monitor(self.monitor, plugin="checkpoint")
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self._scores))
+        return self._scores.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._scores = Scores(**state)
+        self._scores.load_state_dict(state)
 
     # The store
 
@@ -69,23 +66,29 @@ class Checkpoints:
 
     @hookimpl
     def list_checkpoints(self, folder: Path) -> list[Checkpoint]:
-        return Shelf(folder).describe()
+        directory = CheckpointDirectory(folder)
+        return directory.describe(directory.listing())
 
     @hookimpl
     def load_checkpoint(self, path: Path, meshes: Sequence[Any]) -> Snapshot:
-        return load(path, meshes)
+        return contents.load(path, meshes)
 
     @hookimpl
     def check_snapshot(self, snapshot: Snapshot) -> None:
         contents.check(snapshot)
 
+    @hookimpl(optionalhook=True)
+    def set_aside_checkpoints(self, folder: Path) -> None:
+        CheckpointDirectory(folder).set_aside_all()
+
     @hookimpl
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
-        self._store = Store(folder, self._policy(), background=self.background, mirror=self._mirror)
+        self._store = CheckpointStore(
+            folder, self._policy(), background=self.background, mirror=self._mirror
+        )
         self._store.open(damaged)
         self._schedule = self._new_schedule()
-        for manifest in self._store.kept:
-            self._schedule.note_saved(manifest.step, manifest.scores)
+        self._read_best_scores()
 
     @hookimpl
     def save_checkpoint(self, snapshot: Snapshot) -> Checkpoint | Future[Checkpoint]:
@@ -93,11 +96,11 @@ class Checkpoints:
         if self._is_late_score(snapshot):
             scores[self.monitor or ""] = snapshot.metrics[self.monitor or ""]
         self._schedule.note_saved(snapshot.step, scores)
-        return self._store.save(snapshot, scores)
+        return self._store.save(snapshot, self._state, scores)
 
     @hookimpl
-    def save_shards(self, snapshot: Snapshot, rank: int) -> Report | Future[Report]:
-        return self._store.save_shards(snapshot, rank)
+    def save_shards(self, snapshot: Snapshot, rank: int) -> ShardReport | Future[ShardReport]:
+        return self._store.save_shards(snapshot, self._state, rank)
 
     @hookimpl
     def wait_for_checkpoints(self) -> None:
@@ -111,20 +114,22 @@ class Checkpoints:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        if run.rank:  # it only writes shards, and saves by steps. Rank 0 asks for the rest.
-            self._store = Store(run.folder, self._policy(), background=self.background, mirror=None)
+        self._state = run.state
+        if run.rank:  # other ranks write only shards, and leave the clock and the scores to rank 0
+            self._store = CheckpointStore(
+                run.folder, self._policy(), background=self.background, mirror=None
+            )
             self._schedule = replace(self._new_schedule(), every_seconds=None)
         self._monitor = None if run.rank else self.monitor
         self._epoch_began_at = run.step
         self._score_before_hooks: float | None = None
-        if (self._monitor or "").startswith("train/"):
-            run.on("step_end")(self._score)
-        self._optimizer_watch = self._monitor and register_optimizer_step_post_hook(
-            lambda *_: self._scores.forget()
-        )
-        if not run.rank:  # only after a step does the optimizer have its state
-            run.call_later(lambda: self._store.prepare(run.state), at_step=0)
-        self._wait_until_due(run)
+        if split_name(self._monitor or "")[0] == "train":
+            run.on("step_end")(self._add_scores)
+        if self._monitor or self._scores.at(run.step):  # an earlier start may have left scores
+            self._scores.watch_optimizers(run)
+        if not run.rank:  # an optimizer makes its state in its first step
+            run.call_later(lambda: self._store.preallocate(run.state), at_step=0)
+        self._set_timer(run)
 
     @hookimpl
     def on_epoch_start(self, run: Run) -> None:
@@ -134,68 +139,81 @@ class Checkpoints:
     def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         if self._monitor is None or run.repeating:
             return
-        if self._monitor.partition("/")[0] == run.phase and self._monitor not in run.metrics:
-            raise ConfigError(self._never_logged(run))
-        self._score(run, metrics)
+        if split_name(self._monitor)[0] == run.phase and self._monitor not in run.metrics:
+            raise ConfigError(self._describe_missing_monitor(run))
+        self._add_scores(run, metrics)
 
     @hookimpl
     def on_epoch_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         if self._schedule.is_due_after_epoch(run.epoch) or self._schedule.is_due_by_clock():
             run.request_checkpoint()
         if self._monitor is not None:
-            self._score(run, metrics)
+            self._add_scores(run, metrics)
             self._score_before_hooks = run.metrics.get(self._monitor)
 
     @hookimpl
+    def on_checkpoint_saved(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.rank is None and checkpoint.step in self._schedule.best_scores:
+            self._read_best_scores()  # its parameters were not finite, so its score does not count
+
+    @hookimpl
     def on_run_end(self, run: Run, outcome: Outcome) -> None:
-        if self._optimizer_watch:
-            self._optimizer_watch.remove()
+        self._scores.stop_watching()
         if run.rank:
             self._store.close(timeout=0)
         if self._monitor is None or outcome in ("failed", "interrupted"):
             return
         if self._monitor not in run.metrics:
-            traincore.warn(self._never_logged(run))
-        elif self.keep_best and self._store.kept and not self._schedule.best:
+            traincore.warn(self._describe_missing_monitor(run))
+        elif self.keep_best and self._store.kept and not self._schedule.best_scores:
             traincore.warn(
                 f"no checkpoint has a score for {self._monitor!r}. A score must not be NaN, and "
                 "must be measured inside run.epochs, after a step and before the next."
             )
 
-    def _policy(self) -> Policy:
-        return Policy(**{field.name: getattr(self, field.name) for field in fields(Policy)})
+    def _policy(self) -> RetentionPolicy:
+        return RetentionPolicy(
+            **{field.name: getattr(self, field.name) for field in fields(RetentionPolicy)}
+        )
 
-    def _new_schedule(self) -> Schedule:
-        return Schedule(self._policy(), self.every_steps, self.every_epochs, self.every_seconds)
+    def _new_schedule(self) -> SaveSchedule:
+        return SaveSchedule(self._policy(), self.every_steps, self.every_epochs, self.every_seconds)
 
-    def _wait_until_due(self, run: Run) -> None:
+    def _read_best_scores(self) -> None:
+        self._schedule.best_scores = {}
+        for manifest in self._store.kept:
+            if manifest.finite is not False:
+                self._schedule.note_saved(manifest.step, manifest.scores)
+
+    def _set_timer(self, run: Run) -> None:
         run.call_later(
             partial(self._request_if_due, run),
-            at_step=self._schedule.next_due(run.step),
+            at_step=self._schedule.next_due_step(run.step),
             after_seconds=self._schedule.seconds_left(),
         )
 
     def _request_if_due(self, run: Run) -> None:
-        """Another save may have restarted the clock meanwhile."""
+        """Another save may have restarted the clock since the timer was set, so check again."""
         if self._schedule.is_due_after_step(run.step):
             run.request_checkpoint(on_all_ranks=True)
         elif self._schedule.is_due_by_clock():
             run.request_checkpoint()
-        self._wait_until_due(run)
+        self._set_timer(run)
 
-    def _score(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def _add_scores(self, run: Run, metrics: Mapping[str, float]) -> None:
         self._scores.add(run.step, metrics)
-        has_boundary_ahead = run.step > self._epoch_began_at  # else the next one follows a step
-        if has_boundary_ahead and self._schedule.enters_best(run.step, self._scores.at(run.step)):
+        # Before an epoch's first step, the weights will change before they can next be saved.
+        can_be_saved = run.step > self._epoch_began_at
+        if can_be_saved and self._schedule.is_among_best(run.step, self._scores.at(run.step)):
             run.request_checkpoint()
 
     def _is_late_score(self, snapshot: Snapshot) -> bool:
         """Whether a later plugin's `on_epoch_end` logged the monitored metric."""
-        if not snapshot.ends_epoch or not (self.monitor or "").startswith("epoch/"):
+        if not snapshot.ends_epoch or split_name(self.monitor or "")[0] != "epoch":
             return False
         return snapshot.metrics.get(self.monitor or "") != self._score_before_hooks
 
-    def _never_logged(self, run: Run) -> str:
+    def _describe_missing_monitor(self, run: Run) -> str:
         return (
             f"The checkpoint plugin monitors {self.monitor!r}, which was never logged. "
             f"Log it, or choose among: {', '.join(run.metrics) or 'nothing so far'}."

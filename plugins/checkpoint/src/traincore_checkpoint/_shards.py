@@ -1,36 +1,39 @@
-"""Sharded state: each rank's shards in a file of its own, and none gathered.
+"""Sharded state. Each rank writes its shards to a file of its own, and nothing is gathered.
 
 `torch.distributed.checkpoint` works out which shards a rank holds, and which pieces of the saved
-ones it needs on any number of ranks. Its own files are not used, because their metadata is a
-pickle and they carry no checksums. It is imported on use, as it is slow to import.
+shards it needs on any number of ranks. Its file format is not used, because that has pickled
+metadata and no checksums. It is slow to import, so it is imported on use.
 """
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
 
 from traincore import CheckpointError
-from traincore_checkpoint._manifest import Manifest, verify_files
+from traincore_checkpoint._compat import local_tensor, make_placement
+from traincore_checkpoint._reading import OpenCheckpoint
 from traincore_checkpoint._tensor_file import TREE_KEY, TensorFile
 
-SHARDS = "traincore.shards-"
+SHARD_PREFIX = "traincore.shards-"
 
 
 def shard_file(rank: int) -> str:
-    return f"{SHARDS}{rank:05d}.safetensors"
+    return f"{SHARD_PREFIX}{rank:05d}.safetensors"
 
 
-def local_shards(sharded: Mapping[str, Any]) -> TensorFile:
-    """This rank's shards, each with its key and offsets. Of replicas, only the first writes."""
+def local_shards(sharded: Mapping[str, Any], parameters: Mapping[str, str]) -> TensorFile:
+    """This rank's shards, each with its key and offsets. Only the first replica writes a shard.
+
+    `parameters` gives the entry for each key of `sharded` that is a parameter.
+    """
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({key: t for key, t in sharded.items() if _is_first_replica(t)})
-    tree, tensors = {}, {}
+    tree, tensors, to_scan = {}, {}, {}
     for index, item in enumerate(planner.create_local_plan().items):
         assert item.tensor_data is not None
         if item.tensor_data.chunk.sizes.numel():
@@ -38,7 +41,9 @@ def local_shards(sharded: Mapping[str, Any]) -> TensorFile:
             assert isinstance(shard, torch.Tensor)
             tensors[str(index)] = shard
             tree[str(index)] = [item.index.fqn, list(item.tensor_data.chunk.offsets)]
-    return TensorFile("The sharded state", tree, tensors)
+            if item.index.fqn in parameters:
+                to_scan[str(index)] = parameters[item.index.fqn], shard.dtype
+    return TensorFile("The sharded state", tree, tensors, to_scan)
 
 
 def _is_first_replica(tensor: Any) -> bool:
@@ -48,13 +53,13 @@ def _is_first_replica(tensor: Any) -> bool:
 
 
 class ShardReader:
-    """Makes an empty tensor for each sharded one, and then fills them all."""
+    """Makes an empty tensor for each sharded one during decoding, and fills them all afterwards."""
 
     def __init__(
-        self, checkpoint: Path, manifest: Manifest, meshes: Sequence[Any], *, is_verified: bool
+        self, checkpoint: OpenCheckpoint, meshes: Sequence[Any], *, is_verified: bool
     ) -> None:
         self._checkpoint = checkpoint
-        self._files = {k: v for k, v in manifest.files.items() if k.startswith(SHARDS)}
+        self._files = [name for name in checkpoint.manifest.files if name.startswith(SHARD_PREFIX)]
         self._meshes = meshes
         self._is_verified = is_verified
         self._targets: dict[str, torch.Tensor] = {}
@@ -62,38 +67,39 @@ class ShardReader:
     def make_target(
         self, key: str, dtype: torch.dtype, shape: list[int], names: Any, placements: list[Any]
     ) -> torch.Tensor:
-        alike = (
+        matching = (
             mesh
             for mesh in self._meshes
             if mesh.ndim == len(placements) and list(mesh.mesh_dim_names or ()) == (names or [])
         )
-        if (mesh := next(alike, None)) is None:
+        if (mesh := next(matching, None)) is None:
             self._targets[key] = torch.empty(shape, dtype=dtype)
         else:
             from torch.distributed.tensor import empty
 
-            layout = [_placement(*each) for each in placements]
+            layout = [make_placement(*each) for each in placements]
             self._targets[key] = empty(shape, dtype=dtype, device_mesh=mesh, placements=layout)
         return self._targets[key]
 
     def fill_targets(self) -> None:
         if not self._targets:
             return
-        # On as many ranks as before, a rank needs its own file and no other.
+        # A rank's own file is tried first. It is enough if the number of ranks has not changed.
         own = shard_file(torch.distributed.get_rank()) if self._meshes else None
-        for names in ([name for name in self._files if name == own], list(self._files)):
+        for names in ([name for name in self._files if name == own], self._files):
             if not self._is_verified:
-                verify_files(self._checkpoint, {name: self._files[name] for name in names})
+                self._checkpoint.verify(names)
             try:
                 if self._fill_from(names):
                     return
             except Exception as error:
                 raise CheckpointError(
-                    f"The shards in {self._checkpoint} cannot be read: {error}."
+                    f"The shards in {self._checkpoint.path} cannot be read: {error}."
                 ) from error
-        raise CheckpointError(f"The shards in {self._checkpoint} do not cover their tensors.")
+        raise CheckpointError(f"The shards in {self._checkpoint.path} do not cover their tensors.")
 
     def _fill_from(self, names: list[str]) -> bool:
+        """Fill the targets, or return False if these files do not cover them."""
         from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
         from torch.distributed.checkpoint.metadata import (
             ChunkStorageMetadata,
@@ -113,7 +119,7 @@ class ShardReader:
         planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(dict(self._targets), Metadata(dict(saved)))
         pieces = planner.create_local_plan().items
-        needed = sum(getattr(t, "_local_tensor", t).numel() for t in self._targets.values())
+        needed = sum(local_tensor(t).numel() for t in self._targets.values())
         if sum(piece.lengths.numel() for piece in pieces) != needed:
             return False
         for piece in pieces:
@@ -125,15 +131,6 @@ class ShardReader:
     def _shards_in(self, names: list[str]) -> Iterator[tuple[str, Any, torch.Tensor]]:
         """The tensors are mapped, so only the pieces that are copied are read."""
         for name in names:
-            with safetensors.safe_open(self._checkpoint / name, "pt") as file:
+            with safetensors.safe_open(self._checkpoint.readable_path(name), "pt") as file:
                 for stored, (key, offsets) in json.loads(file.metadata()[TREE_KEY]).items():
                     yield key, torch.Size(offsets), file.get_tensor(stored)
-
-
-def _placement(dim: int | None, split_factor: int | None) -> Any:
-    from torch.distributed.tensor import Replicate, Shard
-    from torch.distributed.tensor.placement_types import _StridedShard
-
-    if dim is None:
-        return Replicate()
-    return Shard(dim) if split_factor is None else _StridedShard(dim, split_factor=split_factor)

@@ -1,4 +1,4 @@
-"""The one reused buffer into which the state is copied, so that training can go on."""
+"""The buffer into which a save copies the state, so that training can go on during the write."""
 
 import mmap
 import threading
@@ -9,29 +9,35 @@ from typing import Any
 
 import torch
 
+from traincore_checkpoint._compat import pin_memory, unpin_memory
 from traincore_checkpoint._tensor_file import TensorFile, round_up
 
-_HEADROOM = 1 << 20  # for the position, and for what grows a little
+_HEADROOM = 1 << 20  # bytes for the core's own state, and for entries that grow a little
 
 
-class Staging:
+class StagingBuffer:
+    """Page-aligned CPU memory that every save reuses. It is pinned if the state is on CUDA."""
+
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
         self._bytes = torch.empty(0, dtype=torch.uint8)
         self._is_pinned = False
-        self._preparing: threading.Thread | None = None
-        self._views: dict[str, tuple[int, list[torch.Tensor]]] = {}  # by file, with its start
+        self._allocating: threading.Thread | None = None
+        self._views: dict[str, tuple[int, list[torch.Tensor]]] = {}
+        """For each file, its offset in the buffer and a view for each of its tensors."""
 
-    def prepare(self, state: Mapping[str, Any]) -> None:
-        """Get the memory ahead: a first copy into fresh pages is several times slower."""
+    def preallocate(self, state: Mapping[str, Any]) -> None:
+        """Map the pages on a thread, because a copy into unmapped pages is several times slower."""
         contents = (t.state_dict() if hasattr(t, "state_dict") else t for t in state.values())
         size = sum(map(_tensor_bytes, contents))
-        if self._preparing is None and self._memory is None and size > _HEADROOM:
-            self._preparing = threading.Thread(target=self._touch, args=(size,), daemon=True)
-            self._preparing.start()
+        if self._allocating is None and self._memory is None and size > _HEADROOM:
+            self._allocating = threading.Thread(
+                target=self._allocate_pages, args=(size,), daemon=True
+            )
+            self._allocating.start()
 
     def copy(self, files: Mapping[str, TensorFile]) -> dict[str, tuple[TensorFile, memoryview]]:
-        """Copy each file's tensors, back to back from a block's start.
+        """Copy each file's tensors back to back, starting each file at a multiple of `BLOCK`.
 
         Returns each file with the copies in place of its tensors, and their bytes.
         """
@@ -43,7 +49,7 @@ class Staging:
         assert self._memory is not None
         gpus = {t.device for tensors in live.values() for t in tensors if t.is_cuda}
         if gpus and not self._is_pinned:
-            self._pin()
+            self._is_pinned = pin_memory(self._bytes)
         staged, start = {}, 0
         for name, file in files.items():
             views = self._views_like(live[name], name, start)
@@ -58,47 +64,41 @@ class Staging:
 
     def release(self) -> None:
         self._wait()
-        self._drop()
+        self._free()
 
     def _wait(self) -> None:
-        if self._preparing is not None:
-            self._preparing.join()
-            self._preparing = None
+        if self._allocating is not None:
+            self._allocating.join()
+            self._allocating = None
 
-    def _touch(self, size: int) -> None:
+    def _allocate_pages(self, size: int) -> None:
         with suppress(OSError):  # the save will try again, and report it
             self._allocate(size)
             self._bytes.numpy()[:: mmap.PAGESIZE] = 0
 
     def _allocate(self, size: int) -> None:
-        self._drop()
+        self._free()
         size = round_up(size + size // 128 + _HEADROOM)
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        # Without the first, each fork of a loader's workers would make the next copy fault again.
+        # Without MADV_DONTFORK, each fork of a loader's workers would mark the pages copy-on-write,
+        # and the next copy would fault on all of them.
         for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):
             with suppress(AttributeError, OSError):
                 self._memory.madvise(getattr(mmap, advice))
         with torch.inference_mode(False):
             self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
 
-    def _pin(self) -> None:
-        # In place: torch's pinned allocator would round the size up to a power of two.
-        runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-        self._is_pinned = not int(
-            runtime.cudaHostRegister(self._bytes.data_ptr(), len(self._bytes), 0)
-        )
-
-    def _drop(self) -> None:
+    def _free(self) -> None:
         if self._is_pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())  # type: ignore[no-untyped-call]
+            unpin_memory(self._bytes)
         self._memory, self._is_pinned, self._views = None, False, {}
         self._bytes = torch.empty(0, dtype=torch.uint8)
 
     def _views_like(self, tensors: list[torch.Tensor], file: str, start: int) -> list[torch.Tensor]:
-        """Kept from save to save, because making a view costs more than copying a small tensor."""
+        """Views are reused, because making one costs more than copying a small tensor."""
         earlier_start, views = self._views.get(file, (start, []))
         if (earlier_start, len(views)) != (start, len(tensors)) or not all(
-            map(_are_alike, views, tensors)
+            map(_has_same_layout, views, tensors)
         ):
             views, offset = [], start
             for tensor in tensors:
@@ -117,5 +117,5 @@ def _tensor_bytes(value: object, depth: int = 0) -> int:
     return sum(_tensor_bytes(each, depth + 1) for each in inner)
 
 
-def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+def _has_same_layout(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.dtype is other.dtype and one.shape == other.shape

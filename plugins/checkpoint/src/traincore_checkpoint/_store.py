@@ -1,60 +1,82 @@
-"""The store hooks: saving in the background, listing and loading."""
+"""Saving one attempt's checkpoints: copy, write, commit, rotate, and tell the mirror."""
 
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from traincore import Checkpoint, CheckpointError, Snapshot
+import traincore
+from traincore import Checkpoint, Snapshot
 from traincore_checkpoint import _contents as contents
-from traincore_checkpoint._manifest import FILE_NAME, FileSum, Manifest, Writers
+from traincore_checkpoint._background import start_thread
+from traincore_checkpoint._contents import PendingFiles
+from traincore_checkpoint._directory import CheckpointDirectory, base_name
+from traincore_checkpoint._divergence import describe_divergence, scan_unchecked, with_verdict
+from traincore_checkpoint._manifest import FileChecksum, Manifest
 from traincore_checkpoint._mirror import Mirror
-from traincore_checkpoint._retention import Policy, ranks_of, reasons_to_keep
-from traincore_checkpoint._shelf import Shelf, base_name
-from traincore_checkpoint._staging import Staging
+from traincore_checkpoint._non_finite import NonFiniteCounts
+from traincore_checkpoint._parameters import parameter_addresses
+from traincore_checkpoint._retention import Retention, RetentionPolicy
+from traincore_checkpoint._staging import StagingBuffer
 
 T = TypeVar("T")
-Report = dict[str, FileSum]
-"""The files that one rank wrote."""
 
 
-class Store:
+@dataclass(frozen=True)
+class ShardReport:
+    """What another rank tells rank 0 once it has written its shards."""
+
+    files: Mapping[str, FileChecksum]
+    non_finite: NonFiniteCounts
+
+
+class CheckpointStore:
     """Writes the checkpoints of one attempt. The core lets one save finish before the next."""
 
     def __init__(
-        self, folder: Path, policy: Policy, *, background: bool, mirror: Mirror | None
+        self, folder: Path, policy: RetentionPolicy, *, background: bool, mirror: Mirror | None
     ) -> None:
-        self._mirror = mirror
-        self.shelf = Shelf(folder)
-        self._staging = Staging() if background else None
         self.kept: list[Manifest] = []
-        """Oldest first."""
+        """The checkpoints on disk, oldest first."""
+        self._directory = CheckpointDirectory(folder)
         self._policy = policy
+        self._mirror = mirror
+        self._staging = StagingBuffer() if background else None
         self._thread: threading.Thread | None = None
+        self._last_restart = 0
+        self._has_warned_of_divergence = False
 
     def open(self, damaged: Sequence[Checkpoint]) -> None:
-        self.shelf.set_aside(damaged)
-        self.shelf.clear_unfinished()
-        self.kept = self.shelf.manifests()
-        if self.kept:  # finish a rotation that a kill cut short
-            self._rotate(self.kept[-1].policy)
+        """Finish whatever a kill cut short. Only rank 0 calls this."""
+        directory = self._directory
+        for checkpoint in damaged:
+            directory.set_aside_damaged(checkpoint.path)
+        directory.clear_unfinished()
+        directory.set_aside_superseded()
+        self.kept = directory.manifests()
+        # The manifests still know of a restart if run.json was lost.
+        self._last_restart = max([directory.last_restart(), *(m.last_restart for m in self.kept)])
+        if self.kept and self.kept[-1].finite is not None:  # unchecked ones wait for a save
+            self._rotate(Retention.of(self.kept))
+        self._warn_if_diverged()
         if self._mirror is not None:
-            self._mirror.start(self.shelf.run_folder)
+            self._mirror.start(directory.run_folder, self._last_restart)
 
-    def prepare(self, state: Mapping[str, Any]) -> None:
+    def preallocate(self, state: Mapping[str, Any]) -> None:
         if self._staging is not None:
-            self._staging.prepare(state)
+            self._staging.preallocate(state)
 
     def save(
-        self, snapshot: Snapshot, scores: Mapping[str, float]
+        self, snapshot: Snapshot, state: Mapping[str, Any], scores: Mapping[str, float]
     ) -> Checkpoint | Future[Checkpoint]:
+        """`state` holds the live objects from which the snapshot was taken."""
         self.wait()
+        name = base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
         manifest = Manifest(
-            name=self.shelf.free_name(
-                base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
-            ),
+            name=self._directory.unused_name(name),
             run_id=snapshot.run_id,
             step=snapshot.step,
             epoch=snapshot.epoch,
@@ -66,14 +88,21 @@ class Store:
             policy=self._policy,
             state=contents.file_names(snapshot),
             files={},
+            last_restart=self._last_restart,
         )
         waits = snapshot.wait_for_history, snapshot.wait_for_shards
-        return self._write(snapshot, 0, lambda writers: self._commit(manifest, writers, *waits))
+        return self._write(snapshot, state, 0, lambda files: self._commit(manifest, files, *waits))
 
-    def save_shards(self, snapshot: Snapshot, rank: int) -> Report | Future[Report]:
+    def save_shards(
+        self, snapshot: Snapshot, state: Mapping[str, Any], rank: int
+    ) -> ShardReport | Future[ShardReport]:
         self.wait()
         name = base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
-        return self._write(snapshot, rank, lambda writers: self.shelf.write_partial(name, writers))
+
+        def write(files: PendingFiles) -> ShardReport:
+            return ShardReport(self._directory.write_partial(name, files.writers), files.non_finite)
+
+        return self._write(snapshot, state, rank, write)
 
     def wait(self) -> None:
         if self._thread is not None:
@@ -85,59 +114,59 @@ class Store:
         if self._mirror is not None:
             self._mirror.close(timeout)
 
-    def _write(self, snapshot: Snapshot, rank: int, work: Callable[[Writers], T]) -> T | Future[T]:
+    def _write(
+        self,
+        snapshot: Snapshot,
+        state: Mapping[str, Any],
+        rank: int,
+        write: Callable[[PendingFiles], T],
+    ) -> T | Future[T]:
+        addresses = parameter_addresses(state, snapshot.state)
+        files = contents.prepare_files(snapshot, rank, addresses, self._staging)
         if self._staging is None:
-            return work(contents.live_writers(snapshot, rank))
-        done: Future[T] = Future()
-        writers = contents.staged_writers(snapshot, rank, self._staging)
-
-        def work_in_background() -> None:
-            try:
-                result = work(writers)
-            except BaseException as error:
-                done.set_exception(error)
-            else:
-                done.set_result(result)
-
-        # A daemon, so that a second Ctrl-C need not wait. Any other exit does wait.
-        self._thread = threading.Thread(
-            target=work_in_background, name="traincore-checkpoint", daemon=True
-        )
-        self._thread.start()
+            return write(files)
+        self._thread, done = start_thread(lambda: write(files), "traincore-checkpoint")
         return done
 
     def _commit(
         self,
-        manifest: Manifest,
-        writers: Writers,
+        draft: Manifest,
+        files: PendingFiles,
         wait_for_history: Callable[[], None],
-        wait_for_shards: Callable[[], Sequence[Report]],
+        wait_for_shards: Callable[[], Sequence[ShardReport]],
     ) -> Checkpoint:
-        def wait_for_the_rest() -> Report:
-            wait_for_history()
-            return {name: file for report in wait_for_shards() for name, file in report.items()}
+        directory = self._directory
 
-        manifest = self.shelf.commit(manifest, writers, wait_for_the_rest)
-        self.kept = [*self.shelf.still_there(self.kept), manifest]
-        reasons = self._rotate(self._policy)
+        def make_manifest(checksums: dict[str, FileChecksum]) -> Manifest:
+            wait_for_history()
+            for report in wait_for_shards():
+                checksums |= report.files
+                files.non_finite.add(report.non_finite)
+            if files.non_finite.nans.total() or files.non_finite.infinities.total():
+                self.kept = scan_unchecked(directory.path, self.kept, files.is_parameter)
+            earlier_rules = Retention.of(self.kept, self._policy).earlier_rules
+            manifest = replace(draft, files=checksums, earlier_rules=earlier_rules)
+            return with_verdict(manifest, files.non_finite, self.kept)
+
+        manifest = directory.commit(draft.name, files.writers, make_manifest)
+        self.kept = [*directory.existing(self.kept), manifest]
+        retention = Retention(self._policy, manifest.earlier_rules)
+        reasons = self._rotate(retention)
+        self._warn_if_diverged()
         if self._mirror is not None:
             self._mirror.notify()
-        rank = ranks_of(self.kept, self._policy).get(manifest.name)
-        return self.shelf.checkpoint(manifest, reasons[manifest.name], rank)
+        rank = retention.ranks(self.kept).get(manifest.name)
+        return directory.describe_one(manifest, reasons[manifest.name], rank)
 
-    def _rotate(self, policy: Policy) -> dict[str, list[str]]:
-        """Returns why the others stay."""
-        reasons = reasons_to_keep(self.kept, policy)
-        for manifest in self.shelf.surplus(self.kept, reasons):
-            self.shelf.delete(manifest)
+    def _rotate(self, retention: Retention) -> dict[str, list[str]]:
+        """Delete the checkpoints that nothing keeps, and return why each of the others stays."""
+        reasons = retention.reasons_to_keep(self.kept)
+        for manifest in self._directory.deletable(self.kept, reasons):
+            self._directory.delete(manifest)
         self.kept = [manifest for manifest in self.kept if manifest.name in reasons]
         return reasons
 
-
-def load(path: Path, meshes: Sequence[Any]) -> Snapshot:
-    if path.parent.name != "checkpoints" and not (path / FILE_NAME).exists():
-        raise CheckpointError(
-            f"{path} is not a checkpoint: it has no {FILE_NAME}. "
-            "Name a run's folder, or one of the folders in its checkpoints."
-        )
-    return contents.load(path, meshes)
+    def _warn_if_diverged(self) -> None:
+        if self.kept and self.kept[-1].finite is False and not self._has_warned_of_divergence:
+            self._has_warned_of_divergence = True
+            traincore.warn(describe_divergence(self._directory.path, self.kept))

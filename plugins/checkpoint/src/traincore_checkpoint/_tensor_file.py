@@ -1,8 +1,8 @@
 """Writing one safetensors file.
 
-The library's own writer cannot checksum as it writes, nor write straight from a prepared buffer.
-Direct writes from one skip the copy into the page cache, whose CPU time training would lose; see
-docs/performance.md. The library does all the reading.
+The safetensors library does all the reading, but its writer can neither checksum as it writes nor
+write straight from a prepared buffer. Direct I/O from that buffer skips the copy into the page
+cache, which would take CPU time from training. docs/performance.md has the measurements.
 """
 
 import errno
@@ -10,11 +10,10 @@ import fcntl
 import json
 import mmap
 import os
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,11 +21,13 @@ import torch
 import xxhash
 
 from traincore import StateError
-from traincore_checkpoint._manifest import FileSum
+from traincore_checkpoint._background import start_thread
+from traincore_checkpoint._manifest import FileChecksum
+from traincore_checkpoint._non_finite import NonFiniteCounts
 
 BLOCK = 4096
 TREE_KEY = "traincore.tree"
-MAX_HEADER = 100_000_000  # the library reads no larger one
+MAX_HEADER = 100_000_000  # bytes; the safetensors library refuses a larger header
 DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -45,27 +46,41 @@ DTYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_WORTH_DIRECT = 1 << 20
+_MIN_DIRECT_BYTES = 1 << 20
 _WRITE_CHUNK = 64 << 20
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
 class TensorFile:
-    """What one file holds."""
+    """The contents of one safetensors file."""
 
     label: str
-    """Names it in an error."""
+    """How an error names the file's contents."""
     tree: Any
+    """The JSON tree that refers to the tensors by name."""
     tensors: Mapping[str, torch.Tensor]
+    parameters: Mapping[str, tuple[str, torch.dtype]] = field(default_factory=dict)
+    """For each tensor that is a parameter: its entry, and its dtype before it was encoded."""
 
     def in_file_order(self) -> Self:
-        """Widest elements first: the format allows no gaps, and this keeps each one aligned."""
-        names = sorted(self.tensors, key=lambda name: -self.tensors[name].itemsize)
+        """The same file with its tensors sorted for writing.
+
+        The widest elements come first, which aligns every tensor although the format allows no
+        gaps. Parameters of one entry and dtype are adjacent, so that one call can scan them all.
+        """
+        groups: dict[object, int] = {}
+
+        def order(name: str) -> tuple[int, int]:
+            group = groups.setdefault(self.parameters.get(name), len(groups))
+            return -self.tensors[name].itemsize, group
+
+        names = sorted(self.tensors, key=order)
         return replace(self, tensors={name: self.tensors[name] for name in names})
 
     def header(self) -> bytes:
-        # As text at once: a dict for each of 10,000 tensors set off a full garbage collection.
+        # The JSON is built as text. A dict for each of many tensors would trigger a full garbage
+        # collection, which stops training.
         metadata = {"format": "pt", TREE_KEY: _compact(self.tree)}
         fields, end = [f'"__metadata__":{_compact(metadata)}'], 0
         for name, tensor in self.tensors.items():
@@ -87,19 +102,29 @@ def round_up(size: int) -> int:
     return -(-size // BLOCK) * BLOCK
 
 
-def write_live(file: TensorFile, path: Path) -> FileSum:
-    return write_file(path, chain([file.header()], _bytes_of(file.tensors.values())))
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """A tensor's bytes. They are copied only if it is not contiguous or not on the CPU."""
+    if not tensor.numel():
+        return memoryview(b"")
+    dense = tensor.cpu().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def _bytes_of(tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
-    """Each tensor's bytes, copying one at a time and only where it must."""
-    for tensor in tensors:
-        if tensor.numel():
-            dense = tensor.cpu().contiguous()
-            yield dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+def write_live(file: TensorFile, non_finite: NonFiniteCounts, path: Path) -> FileChecksum:
+    """Write the live tensors one at a time, and add their parameters to `non_finite`."""
+
+    def parts() -> Iterator[bytes | memoryview]:
+        yield file.header()
+        for name, tensor in file.tensors.items():
+            data = bytes_of(tensor)
+            if name in file.parameters:
+                non_finite.scan(*file.parameters[name], data)
+            yield data
+
+    return write_file(path, parts())
 
 
-def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> FileSum:
+def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> FileChecksum:
     digest, size = xxhash.xxh3_64(), 0
     with path.open("xb", buffering=0) as file:
         for part in parts:
@@ -107,17 +132,29 @@ def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> FileSum:
             _write_all(file.fileno(), memoryview(part))
             size += len(part)
         os.fsync(file.fileno())
-    return FileSum(size, digest.hexdigest())
+    return FileChecksum(size, digest.hexdigest())
 
 
-def write_staged(staged: TensorFile, body: memoryview, path: Path) -> FileSum:
-    """Write past the page cache where the filesystem can. `body` must start on a block."""
+def write_staged(
+    staged: TensorFile, body: memoryview, non_finite: NonFiniteCounts, path: Path
+) -> FileChecksum:
+    """Write a copied file, with direct I/O if possible, and add its parameters to `non_finite`.
+
+    `body` holds the tensors back to back, and must start at a multiple of `BLOCK` in memory.
+    """
     header = staged.header()
-    if len(body) < _WORTH_DIRECT:
+    if len(body) < _MIN_DIRECT_BYTES:
+        _scan_parameters(staged, body, non_finite)
         return write_file(path, (header, body))
-    digest = xxhash.xxh3_64(header)
-    summing = threading.Thread(target=digest.update, args=(body,), daemon=True)
-    summing.start()
+
+    def hash_and_scan() -> str:
+        digest = xxhash.xxh3_64(header)
+        digest.update(body)
+        _scan_parameters(staged, body, non_finite)
+        return digest.hexdigest()
+
+    # This thread mostly waits for the disk, so a second one reads the same bytes meanwhile.
+    thread, checksum = start_thread(hash_and_scan, "traincore-checksum")
     try:
         with path.open("xb", buffering=0) as file:
             aligned_header = mmap.mmap(-1, len(header))
@@ -130,12 +167,21 @@ def write_staged(staged: TensorFile, body: memoryview, path: Path) -> FileSum:
             _write_all(file.fileno(), body[whole_blocks:])
             os.fsync(file.fileno())
     finally:
-        summing.join()
-    return FileSum(len(header) + len(body), digest.hexdigest())
+        thread.join()
+    return FileChecksum(len(header) + len(body), checksum.result())
+
+
+def _scan_parameters(file: TensorFile, body: memoryview, non_finite: NonFiniteCounts) -> None:
+    """Scan each group at once, because every NumPy call must then wait for the GIL again."""
+    end = 0
+    for group, names in groupby(file.tensors if file.parameters else (), file.parameters.get):
+        start, end = end, end + sum(file.tensors[name].nbytes for name in names)
+        if group is not None:
+            non_finite.scan(*group, body[start:end])
 
 
 def _set_direct(descriptor: int, direct: bool) -> bool:
-    """Returns whether that changed anything."""
+    """Turn direct I/O on or off, and return whether the setting changed."""
     flag, before = getattr(os, "O_DIRECT", 0), fcntl.fcntl(descriptor, fcntl.F_GETFL)
     with suppress(OSError):  # this filesystem has no direct writes
         fcntl.fcntl(descriptor, fcntl.F_SETFL, before | flag if direct else before & ~flag)
@@ -147,7 +193,7 @@ def _write_all(descriptor: int, data: memoryview) -> None:
         try:
             data = data[os.write(descriptor, data[:_WRITE_CHUNK]) :]
         except OSError as error:
-            # Some filesystems take the flag and then refuse the write, or the memory.
+            # Some filesystems accept O_DIRECT, and then refuse to write with it.
             refused = error.errno in (errno.EINVAL, errno.EFAULT, errno.ENOTSUP)
             if not (refused and _set_direct(descriptor, False)):
                 raise

@@ -1,18 +1,19 @@
-"""`traincore checkpoints`."""
+"""The command `traincore checkpoints`. Every subcommand that only reads works beside a live run."""
 
 import json
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
 import traincore
-from traincore import Checkpoint, ConfigError, DamagedCheckpointError
-from traincore_checkpoint._manifest import read_manifest, spell_out, verify
-from traincore_checkpoint._retention import Policy, reasons_to_keep
-from traincore_checkpoint._shelf import FOLDER, Shelf
+from traincore import Checkpoint, ConfigError, DamagedCheckpointError, is_evaluation, split_name
+from traincore_checkpoint._directory import CHECKPOINTS_FOLDER, CheckpointDirectory
+from traincore_checkpoint._manifest import MANIFEST_FILE, Manifest, json_numbers
+from traincore_checkpoint._reading import CheckpointGoneError, read_manifest, verify
+from traincore_checkpoint._retention import Retention
 
 _METRICS_SHOWN = 4
 _run_argument = click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
@@ -28,8 +29,9 @@ def checkpoints() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_command(run: Path, as_json: bool) -> None:
     """Show the checkpoints of RUN, and why each is kept."""
-    shelf = _shelf(run)
-    rows = [_row(checkpoint) for checkpoint in shelf.describe()]
+    directory = _directory(run)
+    listing = directory.listing()
+    rows = list(map(_row, directory.describe(listing), listing.values()))
     if as_json:
         click.echo(json.dumps(rows, indent=2))
         return
@@ -43,18 +45,12 @@ def list_command(run: Path, as_json: bool) -> None:
 @_run_argument
 def verify_command(run: Path) -> None:
     """Check every file of every checkpoint of RUN, or of the one checkpoint RUN."""
-    is_one = (run / "manifest.json").exists()
-    paths = [run] if is_one else [checkpoint.path for checkpoint in _shelf(run).describe()]
-    damaged = 0
-    for path in paths:
-        try:
-            verify(path)
-            click.echo(f"whole    {path.name}")
-        except DamagedCheckpointError as error:
-            if path.exists():  # else a live run has just rotated it away
-                damaged += 1
-                click.echo(f"DAMAGED  {path.name}: {error}")
-    click.echo(f"{damaged} of {len(paths)} checkpoints are damaged.")
+    is_one = (run / MANIFEST_FILE).exists()
+    checked = damaged = 0
+    for name, damage in [(run.name, _damage_in(run))] if is_one else _verify_all(_directory(run)):
+        checked, damaged = checked + 1, damaged + bool(damage)
+        click.echo(f"DAMAGED  {name}: {damage}" if damage else f"whole    {name}")
+    click.echo(f"{damaged} of {checked} checkpoints are damaged.")
     raise SystemExit(1 if damaged else 0)
 
 
@@ -82,44 +78,112 @@ def export_command(
         raise click.UsageError(f"Name the output NAME.safetensors or NAME.pt, not {output.name}.")
     if output.exists() and not force:
         raise click.UsageError(f"{output} exists. Choose another name, or add --force.")
-    checkpoint = _choose(_shelf(run).describe(), run, best, step)
-    from traincore_checkpoint._export import export  # imports torch
+    directory = _directory(run)
+    while True:
+        checkpoint = _choose(directory.describe(directory.listing()), run, best, step)
+        from traincore_checkpoint._export import export  # imports torch
 
-    export(checkpoint.path, entry or "model", output)
+        with suppress(CheckpointGoneError):  # a live run rotated it away, so choose again
+            export(checkpoint.path, entry or "model", output)
+            break
     click.echo(f"Wrote the weights of step {checkpoint.step} to {output}.")
 
 
 @checkpoints.command("prune")
 @_run_argument
-@click.option("--keep-last", type=click.IntRange(min=1))
-@click.option("--keep-best", type=click.IntRange(min=0))
-@click.option("--keep-epochs", type=click.IntRange(min=0))
-@click.option("--keep-every-steps", type=click.IntRange(min=1))
-@click.option("--max-bytes", type=click.IntRange(min=1))
+@click.option("--keep-last", type=click.IntRange(min=1), help="Keep the newest N.")
+@click.option("--keep-best", type=click.IntRange(min=0), help="Keep the best N by each monitor.")
+@click.option("--keep-epochs", type=click.IntRange(min=0), help="Keep the newest N epoch ends.")
+@click.option(
+    "--keep-every-steps",
+    type=click.IntRange(min=0),
+    help="Keep only the multiples of N as milestones, or none for 0.",
+)
+@click.option("--max-bytes", type=click.IntRange(min=1), help="A disk budget.")
+@click.option(
+    "--drop-earlier",
+    is_flag=True,
+    help="Also delete the milestones and the best that only an earlier start's options keep.",
+)
 @click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
-def prune_command(run: Path, dry_run: bool, **rules: int | None) -> None:
-    """Delete the checkpoints of RUN that no rule keeps. A rule not given is the run's own."""
-    shelf = _shelf(run)
-    changes: dict[str, Any] = {name: value for name, value in rules.items() if value is not None}
+def prune_command(run: Path, drop_earlier: bool, dry_run: bool, **options: int | None) -> None:
+    """Delete the checkpoints of RUN that no rule keeps.
+
+    A rule that is not given is the run's own. One that is given replaces that of every start.
+    """
+    directory = _directory(run)
+    given = {name: value for name, value in options.items() if value is not None}
     with nullcontext() if dry_run else traincore.lock_run(run):
-        manifests = shelf.manifests()
-        policy = replace(manifests[-1].policy if manifests else Policy(), **changes)
-        surplus = shelf.surplus(manifests, reasons_to_keep(manifests, policy))
-        if surplus:  # the newest must be worth keeping before the others go
-            verify(shelf.path / list(shelf.contents())[-1])
-        names = [*(path.name for path in shelf.unfinished()), *(each.name for each in surplus)]
+        prunable = _prunable(directory, given, drop_earlier)
+        unfinished = [] if dry_run and _is_live(run) else directory.unfinished()
+        names = [each.name for each in unfinished] + [each.name for each in prunable]
         if not dry_run:
-            shelf.clear_unfinished()
-            for manifest in surplus:
-                shelf.delete(manifest)
+            directory.clear_unfinished()
+            for manifest in prunable:
+                directory.delete(manifest)
     verb = "Would delete" if dry_run else "Deleted"
     click.echo("\n".join(f"{verb} {name}" for name in names) or "Nothing to delete.")
 
 
-def _shelf(run: Path) -> Shelf:
-    if not (run / FOLDER).is_dir():
-        traincore.read_run(run)  # says so if this is no run's folder
-    return Shelf(run)
+def _directory(run: Path) -> CheckpointDirectory:
+    if not (run / CHECKPOINTS_FOLDER).is_dir():
+        traincore.read_run(run)  # raises if this is no run's folder
+    return CheckpointDirectory(run)
+
+
+def _is_live(run: Path) -> bool:
+    try:
+        return traincore.read_run(run).status == "running"
+    except ConfigError:  # it has no run.json
+        return False
+
+
+def _verify_all(directory: CheckpointDirectory) -> Iterator[tuple[str, str | None]]:
+    """Each checkpoint's name and damage, oldest first, except any that a live run deletes.
+
+    The newest is verified first, so that a run that rotates quickly still has one verified.
+    """
+    while names := list(directory.listing()):
+        with suppress(CheckpointGoneError):
+            newest = names.pop()
+            damage = _damage_in(directory.path / newest)
+            for name in names:
+                with suppress(CheckpointGoneError):
+                    yield name, _damage_in(directory.path / name)
+            yield newest, damage
+            return
+
+
+def _damage_in(checkpoint: Path) -> str | None:
+    try:
+        verify(checkpoint)
+    except CheckpointGoneError:
+        raise
+    except DamagedCheckpointError as error:
+        return str(error)
+    return None
+
+
+def _prunable(
+    directory: CheckpointDirectory, options: Mapping[str, int], drop_earlier: bool
+) -> list[Manifest]:
+    while True:
+        with suppress(CheckpointGoneError):  # a dry run takes no lock, so the run may be live
+            listing = directory.listing()
+            manifests = [manifest for manifest in listing.values() if manifest]
+            retention = Retention.of(manifests)
+            if drop_earlier:
+                retention = Retention(retention.policy, {})
+            retention = retention.overridden(**options)
+            kept = retention.reasons_to_keep(manifests)
+            if not directory.deletable(manifests, kept):
+                return []
+            verify(directory.path / list(listing)[-1])  # if it is damaged, the others are needed
+            if manifests[-1].finite is None:
+                from traincore_checkpoint._divergence import scan_unchecked  # imports torch
+
+                kept |= retention.reasons_to_keep(scan_unchecked(directory.path, manifests))
+            return directory.deletable(manifests, kept)
 
 
 def _choose(found: list[Checkpoint], run: Path, best: bool, step: int | None) -> Checkpoint:
@@ -136,21 +200,26 @@ def _choose(found: list[Checkpoint], run: Path, best: bool, step: int | None) ->
     return wanted[-1]
 
 
-def _row(checkpoint: Checkpoint) -> dict[str, Any]:
+def _row(checkpoint: Checkpoint, manifest: Manifest | None) -> dict[str, Any]:
     row = {
         "path": str(checkpoint.path),
         "step": checkpoint.step,
         "epoch": checkpoint.epoch,
-        "metrics": spell_out(checkpoint.metrics),
+        "metrics": json_numbers(checkpoint.metrics),
         "kept_for": checkpoint.kept_for,
         "rank": checkpoint.rank,
     }
     try:
-        manifest = read_manifest(checkpoint.path)
+        manifest = manifest or read_manifest(checkpoint.path)
     except DamagedCheckpointError as error:
         return row | {"size": None, "error": str(error)}
-    facts = {"ends_epoch": manifest.ends_epoch, "monitor": manifest.policy.monitor}
-    return row | {"size": manifest.size, "time": manifest.time, **facts}
+    return row | {
+        "size": manifest.size,
+        "time": manifest.time,
+        "ends_epoch": manifest.ends_epoch,
+        "monitor": manifest.policy.monitor,
+        "finite": manifest.finite,
+    }
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -158,11 +227,15 @@ def _cells(row: dict[str, Any]) -> list[str]:
     if "error" in row:
         return [str(row["step"]), "", "", "(damaged)", "", name]
     metrics = row["metrics"]
-    # The monitored metric first, then evaluations.
-    order = sorted(metrics, key=lambda n: (n != row["monitor"], n.startswith(("train/", "epoch/"))))
+    # The monitored metric comes first, and then those of evaluations.
+    order = sorted(
+        metrics, key=lambda n: (n != row["monitor"], not is_evaluation(split_name(n)[0]))
+    )
     shown = [f"{n if n.isprintable() else repr(n)}={float(metrics[n]):.4g}" for n in order]
     shown[_METRICS_SHOWN:] = ["..."] if shown[_METRICS_SHOWN:] else []
     kept = ", ".join(row["kept_for"]) or "(nothing)"
+    if row["finite"] is False:
+        kept += " (not finite)"
     return [str(row["step"]), str(row["epoch"]), _size(row["size"]), kept, " ".join(shown), name]
 
 

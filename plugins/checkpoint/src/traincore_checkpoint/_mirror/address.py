@@ -14,20 +14,22 @@ _OPTION = "Option 'mirror' of plugin 'checkpoint'"
 
 
 @dataclass(frozen=True)
-class Address:
+class MirrorAddress:
+    """A valid URL, with the fsspec driver for its protocol."""
+
     url: str
     filesystem: type
     options: dict[str, Any] = field(repr=False)
     """What fsspec's configuration has for this protocol, which may include credentials."""
 
-    def check_apart_from(self, run_folder: Path) -> None:
+    def check_outside(self, run_folder: Path) -> None:
         protocol, _, path = self.url.partition("://")
         if protocol in _LOCAL and Path(path).resolve().is_relative_to(run_folder.resolve()):
             raise ConfigError(f"{_OPTION} leads into the run's own folder. Choose another place.")
 
 
-def parse_address(url: str) -> Address:
-    if _CREDENTIALS.search(url):  # first, because the other errors quote the URL
+def parse_address(url: str) -> MirrorAddress:
+    if _CREDENTIALS.search(url):  # checked first, because the other errors quote the URL
         raise ConfigError(
             f"{_OPTION} holds a password or a query. Take it out, and give credentials where the "
             "driver looks for them, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
@@ -42,11 +44,11 @@ def parse_address(url: str) -> Address:
         raise ConfigError(f"{_OPTION} is {url!r}. Give an absolute path, as in file:///mnt/runs/a.")
     if protocol == "memory":
         raise ConfigError(f"{_OPTION} is {url!r}, which would not outlive the run. Try file://.")
-    return Address(f"{protocol}://{path}", *_driver_for(protocol))
+    return MirrorAddress(f"{protocol}://{path}", *_driver_for(protocol))
 
 
 def _driver_for(protocol: str) -> tuple[type, dict[str, Any]]:
-    # Here, so that a run with no mirror does not pay for it.
+    # fsspec is imported on use, so that a run with no mirror starts faster.
     import fsspec  # type: ignore[import-untyped, unused-ignore]
 
     try:

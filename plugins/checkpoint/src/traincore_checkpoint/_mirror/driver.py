@@ -1,53 +1,57 @@
-"""Calling an fsspec driver, which runs in a process of its own.
+"""Calling an fsspec driver, which runs in a child process.
 
-In ours, it would change the weights: botocore and aiohttp draw from Python's global generator, for
-their retries among other things, and any other driver may. Apart, it also holds no lock when a
-loader forks, leaves the GIL to training, and can be ended when it hangs.
+In the training process a driver could change the weights: botocore and aiohttp draw from Python's
+global random generator, for example when they retry.
 """
 
 import re
-import subprocess
-import sys
 import threading
-import time
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-import traincore
-from traincore import CheckpointError
-from traincore_checkpoint._mirror.address import Address
+from traincore import CheckpointError, ClientError, ClientProcess
+from traincore_checkpoint._mirror.address import MirrorAddress
 
-PATIENCE = 60.0  # seconds for any call, besides the time for its bytes
+CALL_TIMEOUT = 60.0  # seconds for any call, besides the time to transfer its bytes
 _SLOWEST_RATE = 50_000  # bytes a second
-_PROGRAM = Path(__file__).with_name("driver_process.py")
-_QUERY = re.compile(r"(?<=\S)\?[^\s\"']+")  # a signed URL's is a credential
+_STORAGE = f"{Path(__file__).with_name('storage.py')}:FsspecStorage"
+_QUERY = re.compile(r"(?<=\S)\?[^\s\"']+")  # the query of a signed URL is a credential
 
 
 class DriverError(CheckpointError):
     """A call failed, and may work later."""
 
 
-class DeniedError(DriverError):
+class AccessDeniedError(DriverError):
     """The storage answered that it has no such bucket or folder, or that we may not use it."""
 
 
-class MissingError(DriverError):
+class MissingFileError(DriverError):
     """The storage answered that it has no such file."""
 
 
-class Driver:
-    """Paths are relative to the mirror. One thread at a time calls; any may `stop` or `close`."""
+_ERROR_KINDS: dict[type[Exception] | None, type[DriverError]] = {
+    PermissionError: AccessDeniedError,
+    NotADirectoryError: AccessDeniedError,
+    FileNotFoundError: MissingFileError,
+}
 
-    def __init__(self, address: Address) -> None:
+
+class Driver:
+    """File operations on the mirror, with paths relative to it.
+
+    One thread at a time makes calls. Any thread may call `stop` or `close`.
+    """
+
+    def __init__(self, address: MirrorAddress) -> None:
         self.url = address.url
         self._address = address
         self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._process: ClientProcess | None = None
         self._closed = False
 
     def names(self) -> list[str]:
-        """What is at the top of the mirror. Empty only if the storage says so."""
+        """The names at the top of the mirror. A failure to list raises, and is never empty."""
         return list(self._call("names"))
 
     def sizes(self, folder: str) -> dict[str, int]:
@@ -79,50 +83,33 @@ class Driver:
     def stop(self) -> None:
         """End the process, and with it any call. The next call starts another."""
         with self._lock:
-            running, self._running = self._running, None
-        if running is not None:
-            running[0].kill()
-            threading.Thread(target=running[0].wait, daemon=True).start()  # a dead mount holds it
+            process, self._process = self._process, None
+        if process is not None:
+            process.kill()
 
     def close(self) -> None:
         self._closed = True
         self.stop()
 
-    def _call(self, *request: object, size: int = 0) -> Any:
-        patience = PATIENCE + size / _SLOWEST_RATE
-        deadline = time.monotonic() + patience
+    def _call(self, method: str, *arguments: object, size: int = 0) -> Any:
+        timeout = CALL_TIMEOUT + size / _SLOWEST_RATE
         try:
-            process, connection = self._start()
-            connection.send(request)
-            while not connection.poll(0.5):
-                if process.poll() is not None:
-                    raise EOFError
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"no answer in {patience:.0f} seconds")
-            outcome, value = connection.recv()
-        except (OSError, EOFError) as error:
-            self.stop()
-            raise DriverError(str(error) or "the driver's process ended") from None
-        if outcome == "done":
-            return value
-        kind = {"denied": DeniedError, "missing": MissingError}.get(outcome, DriverError)
-        raise kind(traincore.redact(_QUERY.sub("", value)).rstrip("."))
+            return self._running_process().call(method, *arguments, timeout=timeout)
+        except OSError as error:
+            raise DriverError(f"the driver's process cannot start: {error}") from None
+        except ClientError as error:
+            if error.builtin_type is None:  # the process has ended
+                self.stop()
+            kind = _ERROR_KINDS.get(error.builtin_type, DriverError)
+            raise kind(_QUERY.sub("", str(error)).rstrip(".")) from None
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+    def _running_process(self) -> ClientProcess:
         with self._lock:
             if self._closed:
                 raise DriverError("the run has ended")
-            if self._running is None:
-                ours, theirs = Pipe()
-                with theirs:
-                    # Without close_fds this is posix_spawn. The other way waits on a pipe, which
-                    # a loader's worker that forks just now would hold open.
-                    process = subprocess.Popen(
-                        [sys.executable, "-P", str(_PROGRAM)],
-                        stdin=theirs.fileno(),
-                        close_fds=False,
-                    )
-                self._running = process, ours
-                ours.send(sys.path)
-                ours.send((self.url, self._address.filesystem, self._address.options))
-            return self._running
+            if self._process is None:
+                address = self._address
+                self._process = ClientProcess(
+                    _STORAGE, self.url, address.filesystem, address.options
+                )
+            return self._process

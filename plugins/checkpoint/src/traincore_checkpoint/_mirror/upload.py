@@ -1,4 +1,4 @@
-"""Bringing the mirror up to a run's folder, while the run adds and deletes checkpoints."""
+"""Updating the mirror from a run's folder, while the run adds and deletes checkpoints."""
 
 import os
 import shutil
@@ -9,99 +9,110 @@ from pathlib import Path
 
 import traincore
 from traincore import DamagedCheckpointError
-from traincore_checkpoint._manifest import FILE_NAME, Manifest, verify_file
+from traincore_checkpoint._directory import CheckpointDirectory
+from traincore_checkpoint._manifest import MANIFEST_FILE, Manifest
 from traincore_checkpoint._mirror import blocks
-from traincore_checkpoint._mirror.identity import RUN_FILE, ConflictError, check_same_run, identify
-from traincore_checkpoint._mirror.remote import Remote, oldest_first, worth_keeping
-from traincore_checkpoint._shelf import Shelf
+from traincore_checkpoint._mirror.contents import MirrorContents, oldest_first, reasons_to_keep
+from traincore_checkpoint._mirror.identity import (
+    RUN_FILE,
+    MirrorConflictError,
+    check_same_run,
+    identify,
+)
+from traincore_checkpoint._reading import verify_file
 
 
 class Uploader:
-    def __init__(self, remote: Remote, run_folder: Path) -> None:
-        self._remote = remote
-        self._shelf = Shelf(run_folder)
-        self._folder = self._shelf.run_folder
-        self._damaged: set[str] = set()
-        self._in_step = False  # whether what we know of the mirror can be trusted
+    """Compares the folder with the mirror, uploads what is missing, and rotates the mirror."""
 
-    def catch_up(self, can_wait: Callable[[list[str]], bool]) -> None:
-        """Upload the newest checkpoint, then the others whose reasons to be kept cannot wait."""
-        was_in_step, self._in_step = self._in_step, False
-        self._claim(was_in_step)
+    def __init__(self, remote: MirrorContents, run_folder: Path) -> None:
+        self._remote = remote
+        self._directory = CheckpointDirectory(run_folder)
+        self._folder = self._directory.run_folder
+        self._damaged: set[str] = set()
+        self._last_round_succeeded = False  # after a failure, the mirror must be listed again
+
+    def upload_round(self, can_wait: Callable[[list[str]], bool]) -> None:
+        """Upload the newest checkpoint, and each older one unless `can_wait(reasons)` is true."""
+        had_succeeded, self._last_round_succeeded = self._last_round_succeeded, False
+        self._upload_run_file(had_succeeded)
         for name in list(self._remote.unfinished):
             self._remote.delete(name)
-        while not self._send_due(can_wait):
+        while not self._upload_checkpoints(can_wait):
             pass
         self._rotate()  # finishes a rotation that a kill cut short
-        self._in_step = True
+        self._last_round_succeeded = True
 
     def finish(self) -> None:
         """Upload everything, now that the folder no longer changes."""
-        self.catch_up(lambda reasons: False)
-        self._send_history()
+        self.upload_round(lambda reasons: False)
+        self._upload_history()
 
-    def lacking(self) -> list[str]:
-        """In words, what the mirror should have and is not known to."""
-        local = {manifest.name: manifest for manifest in self._shelf.manifests()}
+    def describe_missing(self) -> list[str]:
+        """What the mirror should have and is not known to have, as phrases for a warning."""
+        local = {manifest.name: manifest for manifest in self._directory.manifests()}
         return [
-            *(f"checkpoint {name}" for name in self._due(local)),
-            *(["the end of the history"] if self._due_blocks() else []),
+            *(f"checkpoint {name}" for name in self._missing_checkpoints(local)),
+            *(["the end of the history"] if self._missing_blocks() else []),
             *([RUN_FILE] if self._run_file() != self._remote.run_file else []),
         ]
 
     def newest_mirrored(self) -> str | None:
         return next(reversed(oldest_first(dict(self._remote.whole))), None)
 
-    def _claim(self, was_in_step: bool) -> None:
-        """Make sure that nobody else has written to the mirror, and enter this attempt there."""
+    def _upload_run_file(self, had_succeeded: bool) -> None:
+        """Check that no other run or later attempt has written to the mirror, then update it."""
         remote, run_file = self._remote, self._run_file()
-        if not was_in_step or remote.read_run_file() != remote.run_file:
-            remote.survey()
+        if not had_succeeded or remote.read_run_file() != remote.run_file:
+            remote.refresh()
             ours = identify(run_file, (), self._folder)
             check_same_run(ours, remote.identity, remote.url, self._folder)
             if remote.identity.progress > ours.progress:
-                raise ConflictError(f"A later attempt of this run has taken over {remote.url}.")
+                raise MirrorConflictError(
+                    f"A later attempt of this run has taken over {remote.url}."
+                )
         if run_file != remote.run_file:
             remote.write_run_file(run_file)
 
-    def _send_due(self, can_wait: Callable[[list[str]], bool]) -> bool:
-        """False if one was rotated away or damaged, which changes what is due."""
-        local = {m.name: m for m in self._shelf.manifests() if m.name not in self._damaged}
-        for name, reasons in self._due(local).items():
+    def _upload_checkpoints(self, can_wait: Callable[[list[str]], bool]) -> bool:
+        """Returns False if one was rotated away or damaged, so the caller must compare again."""
+        local = {m.name: m for m in self._directory.manifests() if m.name not in self._damaged}
+        for name, reasons in self._missing_checkpoints(local).items():
             if "newest" in reasons or not can_wait(reasons):
                 try:
-                    self._send(local[name])
+                    self._upload_checkpoint(local[name])
                 except (DamagedCheckpointError, FileNotFoundError):
-                    if (path := self._shelf.path / name).exists():
+                    if (path := self._directory.path / name).exists():
                         self._damaged.add(name)
                         traincore.warn(f"{path} is damaged, so it is not mirrored.")
                     return False
                 self._rotate()
         return True
 
-    def _send(self, manifest: Manifest) -> None:
-        with _held(self._shelf, manifest) as folder:
-            for file, expected in manifest.files.items():  # or it could displace a whole one
+    def _upload_checkpoint(self, manifest: Manifest) -> None:
+        with _linked_copy(self._directory, manifest) as folder:
+            # A damaged checkpoint must not cause a whole one to be rotated out of the mirror.
+            for file, expected in manifest.files.items():
                 verify_file(folder / file, expected)
-            self._send_history()
+            self._upload_history()
             self._remote.add(manifest, folder)
 
-    def _send_history(self) -> None:
-        for block in self._due_blocks():
+    def _upload_history(self) -> None:
+        for block in self._missing_blocks():
             self._remote.write_block(block, blocks.read(self._folder, block))
 
     def _rotate(self) -> None:
-        """Judged only by what is whole in the mirror, of which the newest always stays."""
-        for name in oldest_first(self._remote.whole.keys() - worth_keeping(self._remote.whole)):
+        """Apply retention to the mirror's whole checkpoints only, so that its newest stays."""
+        for name in oldest_first(self._remote.whole.keys() - reasons_to_keep(self._remote.whole)):
             self._remote.delete(name)
 
-    def _due(self, local: Mapping[str, Manifest]) -> dict[str, list[str]]:
+    def _missing_checkpoints(self, local: Mapping[str, Manifest]) -> dict[str, list[str]]:
         """What the mirror lacks and would keep, newest first, each with its reasons."""
         mirrored = dict(self._remote.whole)
-        kept = worth_keeping({**local, **mirrored})
+        kept = reasons_to_keep({**local, **mirrored})
         return {name: kept[name] for name in reversed(oldest_first(kept.keys() - mirrored))}
 
-    def _due_blocks(self) -> list[blocks.Block]:
+    def _missing_blocks(self) -> list[blocks.HistoryBlock]:
         return blocks.newer(blocks.in_folder(self._folder), self._remote.blocks)
 
     def _run_file(self) -> bytes:
@@ -109,18 +120,18 @@ class Uploader:
 
 
 @contextmanager
-def _held(shelf: Shelf, manifest: Manifest) -> Iterator[Path]:
-    """A checkpoint's files, safe from rotation. Else, over a slow link, none would ever arrive."""
-    # Named so that the next start clears it after a kill.
-    held = Path(tempfile.mkdtemp(".uploading", f".{manifest.name}.", shelf.path))
+def _linked_copy(directory: CheckpointDirectory, manifest: Manifest) -> Iterator[Path]:
+    """Hard links to a checkpoint's files, so that rotation cannot cut a slow upload short."""
+    # The name marks it as unfinished, so that the next start clears it after a kill.
+    copy = Path(tempfile.mkdtemp(".uploading", f".{manifest.name}.", directory.path))
     try:
-        for file in (FILE_NAME, *manifest.files):
-            source, link = shelf.path / manifest.name / file, held / file
+        for file in (MANIFEST_FILE, *manifest.files):
+            source, link = directory.path / manifest.name / file, copy / file
             link.parent.mkdir(exist_ok=True)
             try:
                 os.link(source, link)
             except OSError:  # not every filesystem has hard links
                 shutil.copyfile(source, link)
-        yield held
+        yield copy
     finally:
-        shutil.rmtree(held, ignore_errors=True)
+        shutil.rmtree(copy, ignore_errors=True)

@@ -1,28 +1,27 @@
-"""The program that `Driver` starts: it answers calls on its standard input until its parent ends.
+"""The object that `Driver` calls in its child process.
 
-It imports nothing of ours, so that it starts quickly.
+This file is loaded by path and imports nothing of traincore, so that the process starts quickly.
 """
 
 import os
 import posixpath
-import signal
-import sys
-import threading
-import time
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 
-class Storage:
-    """Uses `ls`, never `exists`, `find` or `walk`, which report some failures as "not there"."""
+class FsspecStorage:
+    """File operations on a mirror, through its fsspec driver.
+
+    It lists with `ls`, because `exists`, `find` and `walk` report some failures as "not there".
+    """
 
     def __init__(self, url: str, filesystem: type, options: dict[str, Any]) -> None:
         import fsspec  # type: ignore[import-untyped, unused-ignore]
 
         fsspec.register_implementation(url.partition("://")[0], filesystem, clobber=True)
         self._fs, self._root = fsspec.url_to_fs(url, **options)
-        # Unlike an object store, such a filesystem also shows a file while it is being written.
+        # An absolute path means a filesystem with real folders. Unlike an object store, it shows a
+        # file while that is being written.
         self._has_folders = self._root.startswith("/")
 
     def names(self) -> list[str]:
@@ -34,12 +33,12 @@ class Storage:
         except FileNotFoundError:
             pass
         # A misspelt bucket or an absent mount is not an empty mirror.
-        home = posixpath.dirname(self._root) if self._has_folders else self._root.split("/")[0]
+        parent = posixpath.dirname(self._root) if self._has_folders else self._root.split("/")[0]
         try:
-            with suppress(PermissionError):  # our rights may begin below it
-                self._fs.info(home)
+            with suppress(PermissionError):  # the credentials may cover only the mirror itself
+                self._fs.info(parent)
         except FileNotFoundError:
-            raise PermissionError(f"{home} does not exist") from None
+            raise PermissionError(f"{parent} does not exist") from None
         return []
 
     def entries(self, folder: str) -> dict[str, int | None]:
@@ -53,7 +52,7 @@ class Storage:
         return bytes(self._fs.cat_file(self._path(path)))
 
     def write(self, path: str, data: bytes) -> None:
-        target = self._make_way(path)
+        target = self._with_parent_made(path)
         if self._has_folders:
             partial = "{}/.{}.partial".format(*posixpath.split(target))
             self._fs.pipe_file(partial, data)
@@ -67,13 +66,13 @@ class Storage:
         self._fs.get_file(self._path(path), file)
 
     def upload(self, file: str, path: str) -> None:
-        self._fs.put_file(file, target := self._make_way(path))
+        self._fs.put_file(file, target := self._with_parent_made(path))
         self._sync(target)
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._path(path))
-        with suppress(OSError):  # at the first folder that is not empty
+        with suppress(OSError):  # removing empty parents stops at the first that is not
             while self._has_folders and (path := posixpath.dirname(path)):
                 self._fs.rmdir(self._path(path))
 
@@ -89,7 +88,7 @@ class Storage:
             if (path := entry["name"].rstrip("/")) != folder
         }
 
-    def _make_way(self, path: str) -> str:
+    def _with_parent_made(self, path: str) -> str:
         if self._has_folders:  # in an object store this would make a bucket
             self._fs.makedirs(posixpath.dirname(self._path(path)), exist_ok=True)
         return self._path(path)
@@ -104,37 +103,3 @@ class Storage:
                     raise
             finally:
                 os.close(descriptor)
-
-
-def serve(connection: Connection) -> None:
-    sys.path[:] = connection.recv()
-    address, storage = connection.recv(), None
-    while True:
-        method, *arguments = connection.recv()
-        try:
-            storage = storage or Storage(*address)
-            answer = "done", getattr(storage, method)(*arguments)
-        except (PermissionError, NotADirectoryError) as error:
-            answer = "denied", str(error)
-        except FileNotFoundError as error:
-            answer = "missing", f"not found: {error}"
-        except Exception as error:
-            answer = "failed", f"{type(error).__name__}: {error}"
-        connection.send(answer)
-
-
-def _end_with(parent: int) -> None:
-    # The connection cannot tell: we may be in a call, and forked workers hold its other end.
-    while os.getppid() == parent:
-        time.sleep(0.05)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    # Schedulers and terminals signal every process, and the last checkpoint is still to come.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    with suppress(EOFError, ConnectionError):
-        serve(Connection(sys.stdin.fileno()))
-    os._exit(0)

@@ -1,0 +1,51 @@
+"""Everything in this plugin that relies on private or undocumented parts of torch.
+
+Each function has a test that fails when torch changes what it relies on.
+"""
+
+from typing import Any
+
+import torch
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """Like `isinstance(tensor, DTensor)`, without the slow import of its module."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a `DTensor`, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def describe_placement(placement: Any) -> list[int | None]:
+    """A `DTensor` placement as its sharded dimension and split factor, each None if it has none."""
+    return [getattr(placement, "dim", None), getattr(placement, "split_factor", None)]
+
+
+def make_placement(dim: int | None, split_factor: int | None) -> Any:
+    """The inverse of `describe_placement`."""
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    if dim is None:
+        return Replicate()
+    return Shard(dim) if split_factor is None else _StridedShard(dim, split_factor=split_factor)
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A sparse COO tensor's indices and values. The public methods refuse an uncoalesced one."""
+    return [tensor._indices(), tensor._values()]
+
+
+def pin_memory(buffer: torch.Tensor) -> bool:
+    """Pin a CPU tensor's memory in place, and return whether CUDA accepted it.
+
+    torch's own pinned allocator would round the size up to a power of two.
+    """
+    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    return not int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+
+
+def unpin_memory(buffer: torch.Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())  # type: ignore[no-untyped-call]

@@ -1,0 +1,262 @@
+"""A run's `checkpoints` folder: listing it, and every change that is made to it.
+
+A checkpoint appears by one rename and disappears by one rename, so a folder whose name has no
+leading dot is always complete. Only checkpoints that this run committed are deleted.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import traincore
+from traincore import Checkpoint, CheckpointError, DamagedCheckpointError, RunInfo
+from traincore_checkpoint._manifest import MANIFEST_FILE, FileChecksum, FileWriters, Manifest
+from traincore_checkpoint._reading import CheckpointGoneError, read_manifest
+from traincore_checkpoint._retention import Retention
+
+CHECKPOINTS_FOLDER = "checkpoints"
+DAMAGED_FOLDER = "damaged-checkpoints"
+_NAME = re.compile(r"step-(\d{8,18})(?:-epoch-(\d{4,18}))?(?:\.\d+)?")
+_UNFINISHED = re.compile(r"\.step-\d+.*")
+
+Listing = Mapping[str, Manifest | None]
+"""Checkpoints by name, oldest first. The value is None if the manifest is damaged."""
+
+
+def position_of(name: str) -> tuple[int, int] | None:
+    """The step and epoch in a checkpoint's name, for sorting. None for any other name."""
+    match = _NAME.fullmatch(name)
+    return (int(match[1]), int(match[2] or -1)) if match else None
+
+
+def base_name(step: int, epoch: int, ends_epoch: bool) -> str:
+    return f"step-{step:08d}" + (f"-epoch-{epoch:04d}" if ends_epoch else "")
+
+
+def last_restart_in(attempts: Sequence[Mapping[str, Any]]) -> int:
+    """The number of the last attempt in `run.json` that had `resume="restart"`, or 0."""
+    return max((int(each["number"]) for each in attempts if each.get("restarted")), default=0)
+
+
+class CheckpointDirectory:
+    """The `checkpoints` folder of one run. It can be listed while another process writes it."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self.run_folder = run_folder.absolute()
+        self.path = self.run_folder / CHECKPOINTS_FOLDER
+        self._cache: dict[str, Manifest] = {}  # a committed manifest never changes
+
+    # Reading
+
+    def listing(self) -> Listing:
+        """This run's checkpoints since its last restart."""
+        restart = self.last_restart()
+        return {
+            name: manifest
+            for name, manifest in self._own_checkpoints().items()
+            if manifest is None or manifest.last_restart >= restart
+        }
+
+    def manifests(self) -> list[Manifest]:
+        return [manifest for manifest in self.listing().values() if manifest]
+
+    def last_restart(self) -> int:
+        run = self._run_info()
+        return last_restart_in(run.attempts) if run else 0
+
+    def existing(self, manifests: Sequence[Manifest]) -> list[Manifest]:
+        """These manifests, except those whose folder the user has moved. It reads no file."""
+        names = set(self._names())
+        return [manifest for manifest in manifests if manifest.name in names]
+
+    def describe(self, listing: Listing) -> list[Checkpoint]:
+        """The checkpoints, ranked and explained by the policy of the newest."""
+        manifests = [manifest for manifest in listing.values() if manifest]
+        retention = Retention.of(manifests)
+        reasons, ranks = retention.reasons_to_keep(manifests), retention.ranks(manifests)
+        return [
+            self.describe_one(manifest, reasons.get(name, ()), ranks.get(name))
+            if manifest
+            else Checkpoint(path=self.path / name, step=(position_of(name) or (0,))[0])
+            for name, manifest in listing.items()
+        ]
+
+    def describe_one(
+        self, manifest: Manifest, kept_for: Sequence[str], rank: int | None
+    ) -> Checkpoint:
+        return Checkpoint(
+            path=self.path / manifest.name,
+            step=manifest.step,
+            epoch=manifest.epoch,
+            metrics=manifest.metrics,
+            kept_for=tuple(kept_for),
+            rank=rank,
+        )
+
+    # Adding
+
+    def unused_name(self, name: str) -> str:
+        return _unused_path(self.path / name).name
+
+    def write_partial(self, name: str, writers: FileWriters) -> dict[str, FileChecksum]:
+        """Write files of a checkpoint that is not committed yet. Any rank may call this."""
+        partial = self._partial_path(name)
+        with _as_checkpoint_error(f"Cannot save the checkpoint {self.path / name}"):
+            if not self.path.is_dir():
+                self.path.mkdir(exist_ok=True)
+                traincore.sync_folder(self.run_folder)
+            partial.mkdir(exist_ok=True)
+            return {file: write(partial / file) for file, write in writers.items()}
+
+    def commit(
+        self,
+        name: str,
+        writers: FileWriters,
+        make_manifest: Callable[[dict[str, FileChecksum]], Manifest],
+    ) -> Manifest:
+        """Write the files, then the manifest that is made from their checksums, then rename."""
+        final, partial = self.path / name, self._partial_path(name)
+        with _as_checkpoint_error(f"Cannot save the checkpoint {final}"):
+            try:
+                manifest = make_manifest(self.write_partial(name, writers))
+                for file in manifest.files.keys() - writers.keys():
+                    (partial / file).stat()  # fails if another rank wrote to a disk of its own
+                traincore.write_atomically(partial / MANIFEST_FILE, manifest.to_bytes())
+                partial.rename(final)
+            except BaseException:
+                shutil.rmtree(partial, ignore_errors=True)
+                raise
+            traincore.sync_folder(self.path)
+        return manifest
+
+    # Deleting and moving aside
+
+    def deletable(self, manifests: Sequence[Manifest], kept: Container[str]) -> list[Manifest]:
+        """Those that are not kept, except symbolic links, which lead outside the run's folder."""
+        return [
+            m for m in manifests if m.name not in kept and not (self.path / m.name).is_symlink()
+        ]
+
+    def delete(self, manifest: Manifest) -> None:
+        """Delete a checkpoint. Files that the user put in it move to `left-in-NAME`."""
+        folder, renamed = self.path / manifest.name, self.path / f".{manifest.name}.deleted"
+        with _as_checkpoint_error(f"Cannot delete the old checkpoint {folder}"):
+            ours = {MANIFEST_FILE, *manifest.files}
+            if user_files := [file for file in folder.glob("[!.]*") if file.name not in ours]:
+                destination = _unused_path(self.path / f"left-in-{manifest.name}")
+                destination.mkdir()
+                for file in user_files:
+                    file.rename(destination / file.name)
+            folder.rename(renamed)
+        # On NFS a file that is still open cannot be removed. The next start removes it.
+        shutil.rmtree(renamed, ignore_errors=True)
+
+    def unfinished(self) -> list[Path]:
+        """The folders of saves, deletions and uploads that are under way, or that a kill ended."""
+        return [self.path / name for name in self._names() if _UNFINISHED.fullmatch(name)]
+
+    def clear_unfinished(self) -> None:
+        for folder in self.unfinished():
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def set_aside_damaged(self, path: Path) -> None:
+        destination = _move_into(self.run_folder / DAMAGED_FOLDER, path)
+        traincore.warn(f"the damaged checkpoint was moved to {destination}.")
+
+    def set_aside_all(self) -> None:
+        """Move all of this run's checkpoints aside, the damaged ones too."""
+        self._set_aside(list(self._own_checkpoints()))
+
+    def set_aside_superseded(self) -> None:
+        """Move aside any checkpoints from before the last restart, which `listing` leaves out.
+
+        They are here if a restart was killed while it moved them, or ran on another machine.
+        """
+        listed = self.listing()
+        self._set_aside([name for name in self._own_checkpoints() if name not in listed])
+
+    def _set_aside(self, names: Sequence[str]) -> None:
+        if not names:
+            return
+        # If `checkpoints` is a link or a mount, they stay on its disk, so that nothing is copied.
+        is_elsewhere = self.path.is_symlink() or self.path.is_mount()
+        parent = self.path if is_elsewhere else self.run_folder
+        for name in names:
+            _move_into(
+                parent / f"checkpoints-before-attempt-{self.last_restart():04d}", self.path / name
+            )
+            self._cache.pop(name, None)
+
+    def _own_checkpoints(self) -> Listing:
+        """Leaves out another run's checkpoints, and the user's copies under other names."""
+        run = self._run_info()
+        return {
+            name: manifest
+            for name, manifest in self._read_manifests().items()
+            if (
+                manifest.name == name and (run is None or run.id == manifest.run_id)
+                if manifest
+                else (self.path / name).is_dir()
+            )
+        }
+
+    def _read_manifests(self) -> Listing:
+        while True:
+            names = sorted((at, name) for name in self._names() if (at := position_of(name)))
+            # If one is gone, a live run has committed a newer one since the folder was listed.
+            with suppress(CheckpointGoneError):
+                found = {name: self._read_manifest(name) for _, name in names}
+                self._cache = {name: manifest for name, manifest in found.items() if manifest}
+                return found
+
+    def _read_manifest(self, name: str) -> Manifest | None:
+        if name not in self._cache:
+            try:
+                self._cache[name] = read_manifest(self.path / name)
+            except CheckpointGoneError:
+                raise
+            except DamagedCheckpointError:
+                return None
+        return self._cache[name]
+
+    def _run_info(self) -> RunInfo | None:
+        try:
+            return traincore.read_run(self.run_folder)
+        except traincore.ConfigError:  # with no run.json, the run takes its id from a checkpoint
+            return None
+
+    def _partial_path(self, name: str) -> Path:
+        """Without a `.2` suffix, because other ranks do not know which name rank 0 chose."""
+        return self.path / f".{name.partition('.')[0]}.partial"
+
+    def _names(self) -> list[str]:
+        with _as_checkpoint_error(f"Cannot list {self.path}"):
+            return os.listdir(self.path) if self.path.is_dir() else []  # noqa: PTH208 (speed)
+
+
+def _move_into(folder: Path, path: Path) -> Path:
+    with _as_checkpoint_error(f"Cannot set aside {path}"):
+        folder.mkdir(exist_ok=True)
+        destination = _unused_path(folder / path.name)
+        shutil.move(path, destination)
+    return destination
+
+
+def _unused_path(path: Path) -> Path:
+    candidates = (path.with_name(f"{path.name}.{n}") if n > 1 else path for n in count(1))
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
+@contextmanager
+def _as_checkpoint_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{what}: {error}. The other checkpoints are whole, so mend that and start again."
+        ) from error

@@ -1,0 +1,165 @@
+"""The mirror's contents as they were last seen, and every change that is made to them.
+
+A checkpoint appears when its manifest is written, and disappears when its manifest is deleted.
+
+An object store cannot rename a folder, so a restart moves nothing. The checkpoints that follow it
+go to a new folder, and the earlier folders are neither read nor changed again.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from traincore import DamagedCheckpointError
+from traincore_checkpoint._directory import CHECKPOINTS_FOLDER, position_of
+from traincore_checkpoint._manifest import MANIFEST_FILE, MAX_SIZE, Manifest, parse_manifest
+from traincore_checkpoint._mirror import blocks
+from traincore_checkpoint._mirror.blocks import HistoryBlock
+from traincore_checkpoint._mirror.driver import Driver, MissingFileError
+from traincore_checkpoint._mirror.identity import (
+    RUN_FILE,
+    MirrorConflictError,
+    RunIdentity,
+    identify,
+)
+from traincore_checkpoint._retention import Retention
+
+BLOCKS_FOLDER = "history-blocks"
+_FOLDER_AFTER_RESTART = re.compile(r"checkpoints-from-attempt-(\d{4,18})")
+
+
+def oldest_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (position_of(name), name))
+
+
+def reasons_to_keep(by_name: Mapping[str, Manifest]) -> dict[str, list[str]]:
+    """Why each checkpoint stays under the policy of the newest, by name."""
+    manifests = [by_name[name] for name in oldest_first(by_name)]
+    return Retention.of(manifests).reasons_to_keep(manifests)
+
+
+class MirrorContents:
+    """The `run.json`, history blocks and checkpoints in a mirror."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.url = driver.url
+        self.run_file: bytes | None = None
+        self.identity = RunIdentity()
+        self.blocks: dict[HistoryBlock, int] = {}
+        self.whole: dict[str, Manifest] = {}
+        self.damaged: dict[str, str] = {}
+        """What is wrong with each checkpoint that has a manifest but is not whole."""
+        self.unfinished: set[str] = set()
+        """The checkpoints that have files but no manifest."""
+        self._bad_checksums: dict[str, str] = {}  # a download finds these; a listing cannot
+        self._last_restart = 0
+        self._driver = driver
+
+    @property
+    def folder(self) -> str:
+        """The mirror's folder for the checkpoints since the last restart."""
+        restart = self._last_restart
+        return f"checkpoints-from-attempt-{restart:04d}" if restart else CHECKPOINTS_FOLDER
+
+    def note_restart(self, attempt: int) -> None:
+        """Ignore the checkpoints from before this attempt."""
+        if attempt > self._last_restart:
+            self._last_restart = attempt
+            self.whole, self.damaged, self.unfinished, self._bad_checksums = {}, {}, set(), {}
+
+    def refresh(self) -> None:
+        """List the mirror. It reads `run.json` last, because another machine may still write."""
+        names = self._driver.names()
+        if blocks.FOLDER in names:
+            raise MirrorConflictError(
+                f"{self.url} is a run's folder, not a mirror. Give the mirror a place of its own."
+            )
+        for match in filter(None, map(_FOLDER_AFTER_RESTART.fullmatch, names)):
+            self.note_restart(int(match[1]))
+        folders: dict[str, dict[str, int]] = {}
+        for path, size in self._sizes_if_listed(self.folder, names).items():
+            name, _, file = path.partition("/")
+            if file and position_of(name):
+                folders.setdefault(name, {})[file] = size
+        whole, damaged = {}, {}
+        for name, sizes in folders.items():
+            try:
+                if (
+                    MANIFEST_FILE in sizes
+                    and (manifest := self._read_manifest(name, sizes)).name == name
+                ):
+                    whole[name] = manifest
+            except DamagedCheckpointError as error:
+                damaged[name] = str(error)
+        found = blocks.in_listing(self._sizes_if_listed(BLOCKS_FOLDER, names))
+        run_file = self.read_run_file() if RUN_FILE in names else None
+        identity = identify(run_file, whole.values(), self.url)
+        if (folders or found) and not identity.ids:
+            raise MirrorConflictError(
+                f"{self.url} holds checkpoints or a history, but no {RUN_FILE} to say whose. "
+                "Empty it, or give the mirror a place of its own."
+            )
+        self.run_file, self.identity, self.blocks = run_file, identity, found
+        self.whole, self.damaged = whole, damaged
+        self.unfinished = {name for name, sizes in folders.items() if MANIFEST_FILE not in sizes}
+        self.note_restart(identity.last_restart)  # a restart that has uploaded no checkpoint yet
+
+    def read_run_file(self) -> bytes | None:
+        try:
+            return self._driver.read(RUN_FILE)
+        except MissingFileError:
+            return None
+
+    def write_run_file(self, data: bytes) -> None:
+        self._driver.write(RUN_FILE, data)
+        self.run_file = data
+
+    def read_block(self, block: HistoryBlock) -> bytes:
+        return self._driver.read(f"{BLOCKS_FOLDER}/{block.name}")
+
+    def write_block(self, block: HistoryBlock, data: bytes) -> None:
+        self._driver.write(f"{BLOCKS_FOLDER}/{block.name}", data)
+        self.blocks[block] = len(data)
+
+    def download(self, manifest: Manifest, file: str, target: Path) -> None:
+        self._driver.download(
+            f"{self.folder}/{manifest.name}/{file}", target, manifest.files[file].size
+        )
+
+    def mark_damaged(self, name: str, damage: str) -> None:
+        del self.whole[name]
+        self.damaged[name] = self._bad_checksums[name] = damage
+
+    def add(self, manifest: Manifest, source: Path) -> None:
+        if manifest.name in self.damaged:
+            self.delete(manifest.name)
+        folder = f"{self.folder}/{manifest.name}"
+        for file, expected in manifest.files.items():
+            self._driver.upload(source / file, f"{folder}/{file}", expected.size)
+        self._driver.write(f"{folder}/{MANIFEST_FILE}", (source / MANIFEST_FILE).read_bytes())
+        self.whole[manifest.name] = manifest
+
+    def delete(self, name: str) -> None:
+        folder = f"{self.folder}/{name}"
+        self._driver.delete(f"{folder}/{MANIFEST_FILE}")
+        for known in (self.whole, self.damaged, self._bad_checksums):
+            known.pop(name, None)
+        for file in self._driver.sizes(folder):
+            self._driver.delete(f"{folder}/{file}")
+        self.unfinished.discard(name)
+
+    def _sizes_if_listed(self, folder: str, names: list[str]) -> dict[str, int]:
+        return self._driver.sizes(folder) if folder in names else {}
+
+    def _read_manifest(self, name: str, sizes: dict[str, int]) -> Manifest:
+        folder = f"{self.url}/{self.folder}/{name}"
+        if name in self._bad_checksums:
+            raise DamagedCheckpointError(self._bad_checksums[name])
+        if sizes[MANIFEST_FILE] > MAX_SIZE:
+            raise DamagedCheckpointError(f"{folder}/{MANIFEST_FILE} is damaged: it is far too big.")
+        data = self._driver.read(f"{self.folder}/{name}/{MANIFEST_FILE}")
+        manifest = parse_manifest(data, f"{folder}/{MANIFEST_FILE}")
+        for file, expected in manifest.files.items():
+            if sizes.get(file) != expected.size:
+                raise DamagedCheckpointError(f"{folder}/{file} is missing, or has the wrong size.")
+        return manifest
