@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from traincore._history.reader import history, iter_history
     from traincore._history.sink_info import SinkInfo
     from traincore._media import Audio, Histogram, Image, Table, Text
-    from traincore._plugins.hookspecs import hookimpl
+    from traincore._plugins.hookspecs import hookimpl, hookspec
     from traincore._plugins.options import option
     from traincore._recipes import Latency, evaluate, fit, measure_latency, predict, seed
     from traincore._run.run import Run
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
         PassEnded,
         PassStarted,
         Progress,
+        ResumeChecked,
     )
     from traincore._types.names import check_monitor, is_evaluation, join_name, split_name
     from traincore._types.records import Media, Record
@@ -86,6 +87,7 @@ __all__ = [
     "Progress",
     "RankError",
     "Record",
+    "ResumeChecked",
     "Run",
     "RunInfo",
     "SinkError",
@@ -102,6 +104,7 @@ __all__ = [
     "flatten_hparams",
     "history",
     "hookimpl",
+    "hookspec",
     "is_evaluation",
     "iter_history",
     "join_name",
@@ -124,7 +127,8 @@ _NAMES_BY_MODULE = {
     "_types.checkpoints": "Checkpoint Snapshot",
     "_types.errors": "CheckpointError ConfigError DamagedCheckpointError HistoryError LogError "
     "RankError SinkError StateError TraincoreError",
-    "_types.events": "Alert CheckpointSaved Event Outcome PassEnded PassStarted Progress",
+    "_types.events": "Alert CheckpointSaved Event Outcome PassEnded PassStarted Progress "
+    "ResumeChecked",
     "_types.names": "check_monitor is_evaluation join_name split_name",
     "_utils.backoff": "Backoff",
     "_utils.client_process": "ClientEndedError ClientError ClientProcess ClientTimeoutError",
@@ -137,7 +141,7 @@ _NAMES_BY_MODULE = {
     "_checkpointing.load": "Loaded load",
     "_media": "Audio Histogram Image Table Text",
     "_utils.messages": "redact warn",
-    "_plugins.hookspecs": "hookimpl",
+    "_plugins.hookspecs": "hookimpl hookspec",
     "_plugins.options": "option",
     "_recipes": "Latency evaluate fit measure_latency predict seed",
     "_types.records": "Media Record",

@@ -3,16 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from traincore._checkpointing.resume_point import CheckpointReader
+from traincore._checkpointing.reader import CheckpointReader
 from traincore._folder.run_file import RUN_FILE, read_run_file
 from traincore._plugins.discovery import Catalog
-from traincore._plugins.hooks import Hooks
-from traincore._plugins.loader import build_plugin
-from traincore._plugins.manager import check_plugin
+from traincore._plugins.hookspecs import StoreHooks
+from traincore._plugins.loader import add_installed
+from traincore._plugins.manager import PluginManager
 from traincore._state import entries
 from traincore._state.trees import copy_tree, meshes_in
 from traincore._types.checkpoints import Checkpoint, Snapshot
@@ -26,10 +26,15 @@ class Loaded:
     """A verified checkpoint."""
 
     path: Path
+    """Where it was read from."""
     step: int
+    """The step after which it was saved."""
     epoch: int
+    """The epoch in which, or at whose end, it was saved."""
     metrics: Mapping[str, float]
+    """The latest value of each metric at that time, by full name."""
     hparams: Mapping[str, Any]
+    """The run's hparams at that time."""
     _snapshot: Snapshot = field(repr=False)
 
     @cached_property
@@ -40,8 +45,8 @@ class Loaded:
 
     def restore(self, state: Mapping[str, object]) -> None:
         """Restore some or all entries in place, on whatever devices they are."""
-        devices = self._snapshot.internal["kept"]["devices"]
-        entries.restore(entries.check_entries(state), self._snapshot.state, devices, self.path)
+        saved, kept = self._snapshot.state, self._snapshot.internal["kept"]
+        entries.restore(entries.check_entries(state), saved, kept["devices"], self.path, kept)
 
 
 def load(
@@ -68,10 +73,9 @@ def load(
         _store_for(path, store), meshes=meshes_in(entries.check_entries(state or {}))
     )
     if (path / RUN_FILE).exists():
-        checkpoints = reader.list(path)
-        if not checkpoints:
+        order = list if which == "last" else partial(_best_last, folder=path)
+        if (found := reader.load_newest(path, order)) is None:
             raise ConfigError(f"The run in {path} has no checkpoint.")
-        found = reader.last_whole(checkpoints if which == "last" else _best_last(checkpoints, path))
         path, snapshot = found.checkpoint.path, found.snapshot
     else:
         snapshot = reader.load(path)
@@ -88,8 +92,8 @@ def load(
     return loaded
 
 
-def _store_for(path: Path, store: object) -> Hooks:
-    catalog = Catalog()
+def _store_for(path: Path, store: object) -> StoreHooks:
+    catalog, manager = Catalog(), PluginManager()
     if store is None:
         runs = filter(None, map(read_run_file, (path, *path.parents[:2])))
         store = next((run.store for run in runs), None) or _DEFAULT_STORE
@@ -99,12 +103,12 @@ def _store_for(path: Path, store: object) -> Hooks:
                 "Install it, or pass an instance of it as store=."
             )
     if isinstance(store, str):
-        plugin = build_plugin(catalog.find(store), {}, {})
+        plugin = add_installed(manager, catalog.find(store), {}, {})
     else:
-        plugin = check_plugin(type(store).__name__, store)
-    if not plugin.is_in("store"):
+        plugin = manager.add(type(store).__name__, store)
+    if not plugin.is_store:
         raise ConfigError(f"Plugin {plugin.name!r} stores no checkpoints. Name one that does.")
-    return Hooks([plugin])
+    return manager.store_hooks
 
 
 def _best_last(checkpoints: Sequence[Checkpoint], folder: Path) -> list[Checkpoint]:

@@ -1,40 +1,44 @@
-"""Restoring the state as a run is entered, on every rank from the same checkpoint."""
+"""Restoring one rank's state from the checkpoint that a run resumes from."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from traincore._checkpointing.resume_point import CheckpointReader, ResumePoint, find_resume_point
-from traincore._checkpointing.snapshots import share_of
+from traincore._checkpointing.resume_point import ResumePoint
+from traincore._checkpointing.snapshots import saved_ranks
 from traincore._folder.hparams import hparam_changes
-from traincore._folder.run_file import RunInfo
-from traincore._plugins.hooks import Hooks
 from traincore._ranks.base import SingleProcess
-from traincore._run.settings import Settings
+from traincore._ranks.parts import with_parts
 from traincore._state.registry import StateRegistry
-from traincore._state.trees import meshes_in
+from traincore._types.checkpoints import Snapshot
 from traincore._utils.messages import warn
+from traincore._values.means import merge_totals
 
 
 def restore(
-    settings: Settings,
-    store: Hooks | None,
-    registry: StateRegistry,
-    ranks: SingleProcess,
-    earlier: RunInfo | None,
-) -> ResumePoint | None:
-    reader = CheckpointReader(store, ranks, meshes_in(registry.state)) if store else None
-    origin = find_resume_point(
-        settings.folder, settings.resume, reader, has_run=earlier is not None
-    )
-    if origin is None:
-        if earlier is not None:
-            warn(
-                f"no checkpoint to resume from in {settings.folder}, so the run starts again from "
-                "step 1. The earlier records stay in its history folder."
-            )
-        return None
-    snapshot = share_of(origin.snapshot, ranks.rank, ranks.size)
-    registry.restore(snapshot.state, snapshot.internal["kept"], origin.checkpoint.path)
-    if changes := hparam_changes(snapshot.hparams, settings.hparams):
+    point: ResumePoint, registry: StateRegistry, ranks: SingleProcess, hparams: Mapping[str, Any]
+) -> ResumePoint:
+    """Load the state in place. Returns the point with this rank's position, and no tensors."""
+    snapshot = _for_rank(point.snapshot, ranks.rank, ranks.size)
+    registry.restore(snapshot.state, snapshot.internal["kept"], point.checkpoint.path)
+    if changes := hparam_changes(snapshot.hparams, hparams):
         warn("hparams differ from the checkpoint's:\n  " + "\n  ".join(changes))
-    # From here on only the position is needed, and the files' memory can go.
-    return replace(origin, snapshot=replace(snapshot, state={}))
+    return replace(point, snapshot=replace(snapshot, state={}))  # which frees the files' memory
+
+
+def _for_rank(snapshot: Snapshot, rank: int, size: int) -> Snapshot:
+    """The snapshot as this rank saved it. A rank that did not exist then gets rank 0's."""
+    by_rank = [snapshot.internal, *snapshot.internal["other_ranks"]]
+    own = dict(by_rank[rank if rank < len(by_rank) else 0])
+    if rank >= len(by_rank):  # rank 0's generators would give it the same dropout masks
+        own["kept"] = own["kept"] | {"generators": {}}
+        blank: dict[str, Any] = {f"{kind}_generators": {} for kind in ("epoch", "pass", "gap")}
+        own["loop"] = own["loop"] | {"trail": own["loop"]["trail"] | blank}
+    if size != saved_ranks(snapshot) and not snapshot.ends_epoch:  # rank 0 takes all the means
+        recorders = [each["loop"]["recorder"] for each in by_rank] if rank == 0 else []
+        means = {
+            k: merge_totals(*(r[k] for r in recorders)) for k in ("training", "between_passes")
+        }
+        own["loop"] = own["loop"] | {"recorder": own["loop"]["recorder"] | means}
+    state = with_parts(snapshot.state, own.get("parts", {}))
+    return replace(snapshot, state=state, internal={**snapshot.internal, **own})

@@ -1,102 +1,61 @@
-"""Choosing where an attempt starts from. Nothing here changes the disk."""
+"""Choosing the checkpoint that an attempt resumes from. Nothing here changes the disk."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from traincore._checkpointing.reader import CheckpointReader
+from traincore._folder.provenance import script_checksum
 from traincore._folder.run_file import RUN_FILE
-from traincore._history.lineage import Span, lineage
-from traincore._plugins.hooks import Hooks
-from traincore._ranks.base import SingleProcess
 from traincore._types.checkpoints import Checkpoint, Snapshot
-from traincore._types.errors import CheckpointError, ConfigError, DamagedCheckpointError
+from traincore._types.errors import ConfigError
 from traincore._utils.messages import warn
 
-INTERNAL_VERSION = 1
-_PLACE = "the choice of a checkpoint"
+Attempts = Sequence[Mapping[str, Any]]
+"""The earlier attempts, as `run.json` lists them."""
 
 
 @dataclass(frozen=True)
 class ResumePoint:
+    """The checkpoint that an attempt goes on from."""
+
     checkpoint: Checkpoint
     snapshot: Snapshot
     is_own: bool
     """It is this run's checkpoint, so the history goes on from it."""
     damaged: Sequence[Checkpoint] = ()
+    """The newer checkpoints that were damaged."""
+    stop: str | None = None
+    """The reason for a stop that was saved here, if no attempt has lived to carry it out."""
+    was_completed: bool = False
+    """The attempt that saved it ran to the script's end."""
 
-    def history(self, folder: Path) -> list[Span]:
-        """The records that the new attempt builds on."""
-        internal = self.snapshot.internal
-        return lineage(folder, internal["attempt"], internal["last_record"]) if self.is_own else []
-
-
-@dataclass(frozen=True)
-class CheckpointReader:
-    """Lists and loads checkpoints so that every rank comes to the same one."""
-
-    store: Hooks
-    ranks: SingleProcess = field(default_factory=SingleProcess)
-    meshes: Sequence[Any] = ()
-
-    def list(self, folder: Path) -> Sequence[Checkpoint]:
-        return self.ranks.lead(_PLACE, lambda: self.store.list_checkpoints(folder=folder) or ())
-
-    def load(self, path: Path) -> Snapshot:
-        if self.ranks.rank and not path.exists():
-            raise ConfigError(
-                f"Rank {self.ranks.rank} cannot see {path}. To resume, every rank needs the run's "
-                "folder: put it on a shared filesystem."
-            )
-        snapshot = damage = None
-        try:
-            snapshot = self.store.load_checkpoint(path=path, meshes=self.meshes)
-        except DamagedCheckpointError as error:
-            damage = str(error)
-        if damage := next(filter(None, self.ranks.exchange(_PLACE, damage)), None):
-            raise DamagedCheckpointError(damage)
-        if not isinstance(snapshot, Snapshot):
-            raise CheckpointError(f"The store's load_checkpoint must return a Snapshot for {path}.")
-        if (version := snapshot.internal.get("version")) != INTERNAL_VERSION:
-            raise CheckpointError(
-                f"{path} holds a position in format version {version}, and this traincore reads "
-                f"version {INTERNAL_VERSION}. Upgrade traincore."
-            )
-        return snapshot
-
-    def last_whole(self, checkpoints: Sequence[Checkpoint]) -> ResumePoint:
-        damage: dict[Path, str] = {}
-        for checkpoint in reversed(checkpoints):
-            try:
-                snapshot = self.load(checkpoint.path)
-            except DamagedCheckpointError as error:
-                damage[checkpoint.path] = str(error)
-                continue
-            for found in damage.values():
-                warn(f"{found} Using {checkpoint.path.name} instead.")
-            return ResumePoint(
-                checkpoint, snapshot, True, [c for c in checkpoints if c.path in damage]
-            )
-        raise DamagedCheckpointError(
-            "\n  ".join(["Every checkpoint of this run is damaged:", *damage.values()])
-            + "\nRestore one from a copy, or move them all away to start from step 1."
-        )
+    @property
+    def attempt(self) -> int:
+        """The number of the attempt that saved it."""
+        return int(self.snapshot.internal["attempt"])
 
 
 def find_resume_point(
-    folder: Path, resume: str | os.PathLike[str], reader: CheckpointReader | None, *, has_run: bool
+    folder: Path,
+    resume: str | os.PathLike[str],
+    reader: CheckpointReader | None,
+    attempts: Attempts | None,
 ) -> ResumePoint | None:
-    checkpoints = reader.list(folder) if reader else ()
+    """Apply `Run(resume=)`. `reader` is None with no store, and `attempts` with no `run.json`."""
+    if resume == "restart":
+        return None
     if resume == "never":
-        if has_run or checkpoints:
+        if attempts is not None or (reader and reader.list(folder)):
             raise ConfigError(
                 f'{folder} already holds a run, and resume="never". '
                 'Choose another folder, and another mirror if it has one, or use resume="auto".'
             )
         return None
-    if reader is not None and checkpoints:
-        return reader.last_whole(checkpoints)
+    if reader is not None and (point := _own_checkpoint(reader, folder, attempts or ())):
+        return point
     if resume == "auto":
         return None
     if reader is None:
@@ -109,21 +68,63 @@ def find_resume_point(
             f'{folder} has no checkpoint, and resume="must". '
             'Check the path, or use resume="auto" to start from step 1.'
         )
-    return _from_elsewhere(reader, Path(resume).expanduser().absolute())
+    return _other_checkpoint(reader, Path(resume).expanduser().absolute())
 
 
-def _from_elsewhere(reader: CheckpointReader, path: Path) -> ResumePoint:
+def _own_checkpoint(
+    reader: CheckpointReader, folder: Path, attempts: Attempts
+) -> ResumePoint | None:
+    """The newest whole one, unless this script has already failed to resume from it."""
+    failed = _failed_in_empty_pass(attempts)
+
+    def failed_first(listed: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
+        return sorted(listed, key=lambda each: each.path.name not in failed)
+
+    if (found := reader.load_newest(folder, failed_first)) is None:
+        return None
+    point = ResumePoint(found.checkpoint, found.snapshot, is_own=True, damaged=found.damaged)
+    if failed:
+        point = _avoid_empty_pass(point, failed, reader.list(folder))
+    outcomes = [a.get("outcome") for a in attempts if a.get("number", 0) >= point.attempt]
+    stop = None if "stopped" in outcomes else point.snapshot.internal["loop"].get("stop")
+    return replace(point, stop=stop, was_completed=outcomes[:1] == ["completed"])
+
+
+def _failed_in_empty_pass(attempts: Attempts) -> set[str]:
+    """The checkpoints that left this version of the script a pass with no batch, and failed it."""
+    marked = [each for each in attempts if "failed_in_empty_pass" in each]
+    script = script_checksum() if marked else None
+    return {Path(a["resumed_from"]).name for a in marked if a["failed_in_empty_pass"] == script}
+
+
+def _avoid_empty_pass(
+    point: ResumePoint, failed: set[str], listed: Sequence[Checkpoint]
+) -> ResumePoint:
+    name, snapshot = point.checkpoint.path.name, point.snapshot
+    cause = "because a pass had no batch left. After a pass, read run.metrics, not local totals"
+    if name in failed and not snapshot.ends_epoch:
+        warn(
+            f"this resume may not be exact: the rest of epoch {snapshot.epoch} is skipped. There "
+            f"is no older checkpoint, and the script failed when it resumed from {name}, {cause}."
+        )
+        return replace(point, snapshot=replace(snapshot, ends_epoch=True))
+    if (newest := listed[-1].path.name) in failed and newest != name:
+        warn(f"resuming from {name}. The script failed when it resumed from {newest}, {cause}.")
+    return point
+
+
+def _other_checkpoint(reader: CheckpointReader, path: Path) -> ResumePoint:
     if not path.exists():
         raise ConfigError(
-            f'resume= must be "auto", "never", "must" or the path of a checkpoint, '
+            'resume= must be "auto", "never", "must", "restart" or the path of a checkpoint, '
             f"but there is nothing at {path}."
         )
     if (path / RUN_FILE).exists():
-        if not (checkpoints := reader.list(path)):
+        if (found := reader.load_newest(path)) is None:
             raise ConfigError(f"resume= names the run in {path}, which has no checkpoint.")
-        return replace(reader.last_whole(checkpoints), is_own=False, damaged=())
+        return ResumePoint(found.checkpoint, found.snapshot, is_own=False)
     snapshot = reader.load(path)
-    found = Checkpoint(
+    checkpoint = Checkpoint(
         path=path, step=snapshot.step, epoch=snapshot.epoch, metrics=snapshot.metrics
     )
-    return ResumePoint(found, snapshot, is_own=False)
+    return ResumePoint(checkpoint, snapshot, is_own=False)

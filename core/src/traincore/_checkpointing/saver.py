@@ -1,9 +1,10 @@
-"""The core's side of saving: handing a snapshot to the store, and hearing how the commit went.
+"""Handing snapshots to the store, and learning on every rank how each commit went.
 
-Rank 0's store commits. With sharded state, every other rank's store writes its own shards first
-and reports them. One save finishes before the next starts, so none is skipped.
+Rank 0's store commits. With sharded state, every other rank's store first writes its own shards
+and reports them to rank 0.
 """
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -11,141 +12,124 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from traincore._plugins.hooks import Hooks
-from traincore._ranks.base import SingleProcess
+from traincore._checkpointing.snapshots import LoopState, SnapshotBuilder
+from traincore._plugins.hookspecs import StoreHooks
 from traincore._state.trees import has_shards
 from traincore._types.checkpoints import Checkpoint, Snapshot
 from traincore._types.errors import CheckpointError, RankError, TraincoreError
+from traincore._types.events import CheckpointSaved
+from traincore._types.position import Position
 from traincore._utils.messages import describe
 
 T = TypeVar("T")
 
 
 class Saver:
+    """Starts saves, and returns a future of each commit. One must be done before the next."""
+
     def __init__(
         self,
-        store: Hooks | None,
+        store: StoreHooks,
         folder: Path,
-        ranks: SingleProcess,
-        *,
+        builder: SnapshotBuilder,
+        position: Position,
         newest: Checkpoint | None,
-        take_snapshot: Callable[[bool], Snapshot],
-        on_commit: Callable[[Checkpoint], None],
-        on_done: Callable[[], None],
-        on_collected: Callable[[Checkpoint], None],
     ) -> None:
-        """Only `on_collected` is called on the training thread."""
-        self.has_store = store is not None
         self.newest = newest
+        """The latest checkpoint that was committed or resumed from."""
         self.best: Checkpoint | None = None
-        """Known on rank 0 after `finish`."""
-        self._store = store or Hooks()
+        """Known on rank 0 after `close`."""
+        self._store = store
         self._folder = folder
-        self._ranks = ranks
-        self._take_snapshot = take_snapshot
-        self._on_commit = on_commit
-        self._on_done = on_done
-        self._on_collected = on_collected
-        self._pending: Future[Checkpoint] | None = None
+        self._builder = builder
+        self._position = position
+        self._ranks = ranks = builder.ranks
+        self._commit: Future[Checkpoint] | None = None
         self._shards: dict[int, Future[Any]] = {}
-        ranks.listen("committed", lambda _, checkpoint: _settle(self._pending, checkpoint))
-        ranks.listen("shards", lambda rank, report: _settle(self._shards.get(rank), report))
-        ranks.listen("ended", self._on_link_ended)
+        ranks.listen("committed", lambda _, result: self._complete_commit(result))
+        ranks.listen("shards", lambda rank, report: _complete(self._shards.get(rank), report))
+        ranks.listen("ended", self._on_channel_closed)
 
-    def save(self, *, ends_epoch: bool) -> None:
-        self.wait()
-        # Made before the snapshot's exchanges, after which other ranks' news may come at once.
-        pending = self._pending = Future()
-        pending.add_done_callback(self._finished)
-        self._shards = {
-            rank: Future() for rank in range(1, self._ranks.size) if not self._ranks.rank
-        }
-        try:
-            self._start(self._take_snapshot(ends_epoch), pending)
-        except BaseException:
-            self._pending = None
-            raise
-        self.collect()
+    def save(self, loop: LoopState) -> Future[Checkpoint]:
+        """Every rank calls this. Training may go on as soon as it returns."""
+        # The futures come first: other ranks may answer right after the snapshot's exchanges.
+        commit = self._commit = Future()
+        commit.add_done_callback(self._tell_ranks_of_failure)
+        other_ranks = () if self._ranks.rank else range(1, self._ranks.size)
+        self._shards = {rank: Future() for rank in other_ranks}
+        self._hand_to_store(self._builder.build(loop), commit)
+        return commit
 
-    def collect(self) -> None:
-        """Report the commit if it is done, or raise its error."""
-        if self._pending is not None and self._pending.done():
-            pending, self._pending = self._pending, None
-            self.newest = pending.result()
-            self._on_collected(self.newest)
+    def close(self) -> None:
+        """On rank 0, wait for all of the store's background work, and find the best checkpoint."""
+        if self._ranks.rank == 0:
+            self._store.wait_for_checkpoints()
+            with suppress(TraincoreError):  # no reason to fail a run that is over
+                listed = self._store.list_checkpoints(folder=self._folder) if self.newest else None
+                self.best = next((each for each in listed or () if each.rank == 1), None)
 
-    def wait(self) -> None:
-        if self._pending is not None:
-            self._ranks.wait_for(self._pending)
-        self.collect()
-
-    def finish(self) -> None:
-        """Wait for all of the store's background work, also if the commit failed."""
-        try:
-            self.wait()
-        finally:
-            if self._ranks.rank == 0:
-                self._store.wait_for_checkpoints()
-                self._find_best()
-
-    def _find_best(self) -> None:
-        with suppress(TraincoreError):  # no reason to fail a run that is over
-            listed = self._store.list_checkpoints(folder=self._folder) if self.newest else None
-            self.best = next((each for each in listed or () if each.rank == 1), None)
-
-    def _start(self, snapshot: Snapshot, pending: Future[Checkpoint]) -> None:
+    def _hand_to_store(self, snapshot: Snapshot, commit: Future[Checkpoint]) -> None:
         ranks, shards = self._ranks, list(self._shards.values())
         is_sharded = ranks.size > 1 and has_shards(snapshot.state)
         if ranks.rank == 0:
             if is_sharded:
                 snapshot = replace(snapshot, wait_for_shards=lambda: [s.result() for s in shards])
-            commit = self._store.save_checkpoint(folder=self._folder, snapshot=snapshot)
-            if not isinstance(commit, Checkpoint | Future):
+            saved = self._store.save_checkpoint(folder=self._folder, snapshot=snapshot)
+            if not isinstance(saved, Checkpoint | Future):
                 raise CheckpointError(
                     "The store's save_checkpoint must return a Checkpoint or a Future."
                 )
-            _when_done(commit, self._committed, pending)
+            _when_done(saved, self._announce_commit, commit)
         elif is_sharded:
             report = self._store.save_shards(
                 folder=self._folder, snapshot=snapshot, rank=ranks.rank
             )
-            _when_done(report, lambda written: ranks.post("shards", written), pending)
+            _when_done(report, lambda written: ranks.post("shards", written), commit)
 
-    def _committed(self, checkpoint: Checkpoint) -> None:
-        # The others hear first, so that whoever waits for the commit has its news on the way.
-        self._on_commit(checkpoint)
+    def _announce_commit(self, checkpoint: Checkpoint) -> None:
+        # Sinks and ranks are told first, because whoever waits for the future may close them.
+        assert self._builder.dispatcher is not None
+        step, epoch = self._position.step, self._position.epoch
+        event = CheckpointSaved(checkpoint=checkpoint, step=step, epoch=epoch, time=time.time())
+        self._builder.dispatcher.send_event(event, at_once=True)
         self._ranks.post("committed", checkpoint)
-        _settle(self._pending, checkpoint)
+        self._complete_commit(checkpoint)
 
-    def _finished(self, pending: Future[Checkpoint]) -> None:
-        if (error := pending.exception()) is not None and self._ranks.rank == 0:
+    def _complete_commit(self, result: Checkpoint | BaseException) -> None:
+        if isinstance(result, Checkpoint):
+            self.newest = result
+        _complete(self._commit, result)
+
+    def _tell_ranks_of_failure(self, commit: Future[Checkpoint]) -> None:
+        if (error := commit.exception()) is not None and self._ranks.rank == 0:
             self._ranks.post("committed", RankError(f"Rank 0 failed with {describe(error)}"))
-        self._on_done()
 
-    def _on_link_ended(self, _: int, reason: str) -> None:
+    def _on_channel_closed(self, _: int, reason: str) -> None:
         error = RankError(f"The last checkpoint was not committed: {reason}")
-        for waiting in [self._pending] if self._ranks.rank else self._shards.values():
-            _settle(waiting, error)
-        self._on_done()
+        for waiting in [self._commit] if self._ranks.rank else self._shards.values():
+            _complete(waiting, error)
 
 
-def _when_done(work: Future[T] | T, succeed: Callable[[T], None], failing: Future[Any]) -> None:
-    def tell(done: Future[T]) -> None:
+def _when_done(work: Future[T] | T, on_result: Callable[[T], None], on_error: Future[Any]) -> None:
+    """Pass the work's result to a function, or its error to a future."""
+
+    def report(done: Future[T]) -> None:
         if error := done.exception():
-            _settle(failing, error)
+            _complete(on_error, error)
         else:
-            succeed(done.result())
+            on_result(done.result())
 
     if isinstance(work, Future):
-        work.add_done_callback(tell)
+        work.add_done_callback(report)
     else:
-        succeed(work)
+        on_result(work)
 
 
-def _settle(future: Future[Any] | None, result: object) -> None:
+def _complete(future: Future[Any] | None, result: object) -> None:
+    """Set a future's result or exception, unless it has one."""
     if future is None:
         return
-    with suppress(InvalidStateError):  # the first news stands
+    with suppress(InvalidStateError):
         if isinstance(result, BaseException):
             future.set_exception(result)
         else:

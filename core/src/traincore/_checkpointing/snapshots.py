@@ -1,85 +1,75 @@
-"""A live run as a `Snapshot`, and one rank's share of a loaded one."""
+"""Building a `Snapshot` from the loop's state, the user's state and the history's position."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from traincore._checkpointing.resume_point import INTERNAL_VERSION
-from traincore._loop.loop import Loop
 from traincore._ranks.base import SingleProcess
-from traincore._ranks.parts import own_parts, with_parts
-from traincore._run.settings import Settings
+from traincore._ranks.parts import own_parts
+from traincore._sinks.dispatcher import RecordDispatcher
 from traincore._state.registry import StateRegistry
-from traincore._state.trees import copy_tree, has_shards
+from traincore._state.trees import copy_tree
 from traincore._types.checkpoints import Snapshot
-from traincore._types.errors import StateError
-from traincore._types.position import Position
-from traincore._values.means import merge_totals
+
+INTERNAL_VERSION = 1
 
 
-def trial_snapshot(
-    registry: StateRegistry, position: Position, hparams: Mapping[str, Any]
+@dataclass(frozen=True, kw_only=True)
+class LoopState:
+    """The loop at a boundary, as plain values."""
+
+    step: int = 0
+    epoch: int = 0
+    ends_epoch: bool = False
+    metrics: Mapping[str, float]
+    saved: Mapping[str, Any]
+    """What the loop needs to resume: its counters, its loaders' positions and its means."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotBuilder:
+    """Builds the snapshots of one attempt."""
+
+    registry: StateRegistry
+    ranks: SingleProcess
+    run_id: str
+    attempt: int
+    hparams: Mapping[str, Any]
+    dispatcher: RecordDispatcher | None
+    """None on every rank but 0."""
+
+    def build(self, loop: LoopState) -> Snapshot:
+        """Every rank calls this. Rank 0's result also holds what is the other ranks' own."""
+        ranks, snapshot = self.ranks, local_snapshot(self.registry, loop, self.hparams)
+        others = []
+        if ranks.size > 1:
+            parts = own_parts(ranks, self.registry.state, snapshot.state, ranks.synced_parameters)
+            own = copy_tree(snapshot.internal) | {"parts": parts} if ranks.rank else {}
+            others = ranks.gather("a checkpoint", own)[1:]
+        internal = {"version": INTERNAL_VERSION, **snapshot.internal, "other_ranks": others}
+        if self.dispatcher is not None:
+            internal |= {"attempt": self.attempt, "last_record": self.dispatcher.last_number}
+            snapshot = replace(snapshot, wait_for_history=self.dispatcher.sync().result)
+        return replace(snapshot, run_id=self.run_id, internal=internal)
+
+
+def local_snapshot(
+    registry: StateRegistry, loop: LoopState, hparams: Mapping[str, Any]
 ) -> Snapshot:
-    """The state as it is before the run starts, for a store to check."""
+    """This rank's state, with the live tensors."""
     state, kept = registry.capture()
     return Snapshot(
         run_id="",
-        step=position.step,
-        epoch=position.epoch,
-        ends_epoch=False,
-        metrics={},
-        hparams=hparams,
+        step=loop.step,
+        epoch=loop.epoch,
+        ends_epoch=loop.ends_epoch,
+        metrics=loop.metrics,
+        hparams=dict(hparams),
         state=state,
-        internal={"kept": kept},
-    )
-
-
-def check_shards(snapshot: Snapshot, settings: Settings, ranks: SingleProcess) -> None:
-    """Raise `StateError` if the state is sharded and the store cannot save that."""
-    assert settings.store is not None
-    if ranks.size > 1 and has_shards(snapshot.state) and "save_shards" not in settings.store.hooks:
-        raise StateError(
-            f"The state is sharded, and the store {settings.store.name!r} has no save_shards. "
-            "Use the store 'checkpoint'."
-        )
-
-
-def take_snapshot(loop: Loop, ranks: SingleProcess, *, ends_epoch: bool) -> Snapshot:
-    """Every rank calls this. Rank 0's result holds what the others have of their own."""
-    loop.recorder.reset_metric_objects()
-    snapshot = trial_snapshot(loop.registry, loop.position, dict(loop.run.hparams))
-    internal = {**snapshot.internal, "loop": loop.state_dict(ends_epoch=ends_epoch)}
-    others = []
-    if ranks.size > 1:
-        parts = own_parts(ranks, loop.registry.state, snapshot.state, ranks.synced_parameters)
-        share = copy_tree(internal) | {"parts": parts} if ranks.rank else {}
-        others = ranks.gather("a checkpoint", share)[1:]
-    return replace(
-        snapshot,
-        run_id=loop.run.id,
-        ends_epoch=ends_epoch,
-        metrics=dict(loop.recorder.metrics),
-        internal={"version": INTERNAL_VERSION, **internal, "other_ranks": others},
+        internal={"kept": kept, "loop": loop.saved},
     )
 
 
 def saved_ranks(snapshot: Snapshot) -> int:
+    """How many ranks saved it."""
     return 1 + len(snapshot.internal["other_ranks"])
-
-
-def share_of(snapshot: Snapshot, rank: int, size: int) -> Snapshot:
-    """The snapshot as one rank saved it, or the nearest to that if the ranks are not the same."""
-    shares = [snapshot.internal, *snapshot.internal["other_ranks"]]
-    share = dict(shares[rank if rank < len(shares) else 0])
-    if rank >= len(shares):  # rank 0's generators would give it the same dropout masks
-        share["kept"] = share["kept"] | {"generators": {}}
-        progress = share["loop"]["trail"] | {"epoch_generators": {}, "pass_generators": {}}
-        share["loop"] = share["loop"] | {"trail": progress}
-    if size != len(shares) and not snapshot.ends_epoch:
-        recorders = [each["loop"]["recorder"] for each in shares] if rank == 0 else []
-        means = {
-            k: merge_totals(*(r[k] for r in recorders)) for k in ("training", "between_passes")
-        }
-        share["loop"] = share["loop"] | {"recorder": share["loop"]["recorder"] | means}
-    state = with_parts(snapshot.state, share.get("parts", {}))
-    return replace(snapshot, state=state, internal={**snapshot.internal, **share})

@@ -19,6 +19,8 @@ _BUILT_IN = {
 
 
 class _Commands(click.Group):
+    """The built-in commands and those of installed plugins, each imported when it is called."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*_BUILT_IN, *Catalog(COMMANDS).names})
 

@@ -1,13 +1,17 @@
 """`traincore list-plugins`."""
 
-import dataclasses
 import json
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from traincore._plugins.discovery import Catalog, Installed
 from traincore._types.errors import ConfigError
+
+if TYPE_CHECKING:  # the plain listing imports neither pluggy nor any plugin
+    from traincore._plugins.manager import PluginManager
+    from traincore._plugins.plugin import Plugin
 
 
 @click.command("list-plugins")
@@ -18,7 +22,7 @@ def command(name: str | None, as_json: bool, check: bool) -> None:
     """List the installed plugins, or describe the hooks and options of NAME."""
     catalog = Catalog()
     if name is not None:
-        details = _details(catalog.find(name))
+        details = _details(catalog, name)
         click.echo(json.dumps(details, indent=2, default=str) if as_json else _describe(details))
         return
     rows: list[dict[str, Any]] = [each.metadata() for each in catalog.installed]
@@ -31,28 +35,41 @@ def command(name: str | None, as_json: bool, check: bool) -> None:
 
 def _problem(catalog: Catalog, name: str) -> str | None:
     try:
-        _details(catalog.find(name))
+        _details(catalog, name)
     except ConfigError as error:
         return str(error)
     return None
 
 
-def _details(installed: Installed) -> dict[str, Any]:
-    # Here, so that the plain listing does not pay for them.
-    from traincore._plugins.manager import check_plugin
+def _details(catalog: Catalog, name: str) -> dict[str, Any]:
+    from traincore._plugins.manager import PluginManager
     from traincore._plugins.options import options_of, type_name
 
-    factory = installed.load()
+    installed, manager = catalog.find(name), PluginManager()
+    plugin = _add_with_defaults(manager, installed)
+    try:
+        manager.check_hook_names(plugin)
+    except ConfigError:  # another installed plugin may offer the hook
+        for other in catalog.installed:
+            with suppress(ConfigError):
+                _add_with_defaults(manager, other)
+        manager.check_hook_names(plugin)
     options = [
         {"name": option.name, "type": type_name(option.type), "meaning": option.help}
-        | ({} if option.default is dataclasses.MISSING else {"default": option.default})
-        for option in options_of(factory).values()
+        | ({"required": True} if option.is_required else {"default": option.default})
+        for option in options_of(installed.load()).values()
     ]
-    # A plugin that needs options cannot be made here, but its hooks are its class's.
-    needs_options = any("default" not in option for option in options)
+    return installed.metadata() | {"hooks": list(plugin.hooks), "options": options}
+
+
+def _add_with_defaults(manager: "PluginManager", installed: Installed) -> "Plugin":
+    from traincore._plugins.options import options_of
+
+    factory = installed.load()
+    # A plugin with a required option cannot be constructed here, but its class has its hooks.
+    needs_options = any(option.is_required for option in options_of(factory).values())
     instance = object.__new__(factory) if needs_options else installed.make(factory, {})
-    plugin = check_plugin(installed.name, instance, installed.origin())
-    return installed.metadata() | {"hooks": plugin.hooks, "options": options}
+    return manager.add(installed.name, instance, installed.origin())
 
 
 def _listing(rows: list[dict[str, Any]]) -> str:

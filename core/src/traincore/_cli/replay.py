@@ -8,8 +8,9 @@ import click
 from traincore._folder.run_file import read_run
 from traincore._plugins import config
 from traincore._plugins.discovery import FIRST_PARTY, Catalog
-from traincore._plugins.loader import build_plugin, validate
-from traincore._plugins.manager import Plugin
+from traincore._plugins.loader import add_installed, validate
+from traincore._plugins.manager import PluginManager
+from traincore._plugins.plugin import Plugin
 from traincore._sinks.replay import replay
 from traincore._types.errors import ConfigError
 from traincore._utils.messages import keep_environment_secrets
@@ -35,8 +36,10 @@ def command(
     if not 0 < timeout < math.inf:
         raise click.BadParameter("Give a number of seconds above 0.", param_hint="--timeout")
     folder = folder.expanduser().resolve()
-    read_run(folder)  # a wrong path is the first thing to hear of
-    done = replay(folder, _load_sink(name, config_file), from_start=from_start, timeout=timeout)
+    read_run(folder)  # reports a wrong path before any mistake in the sink's options
+    manager = PluginManager()
+    sink = _load_sink(manager, name, config_file)
+    done = replay(folder, manager, sink, from_start=from_start, timeout=timeout)
     rest = "" if done.sent == done.records else " It had the rest, or read them itself."
     click.echo(
         f"Replayed {click.format_filename(folder.name)} ({done.status}) up to step {done.step}: "
@@ -44,8 +47,8 @@ def command(
     )
 
 
-def _load_sink(name: str, config_file: str | None) -> Plugin:
-    """This one alone: TRAINCORE_PLUGINS and TRAINCORE_DISABLE choose a run's plugins."""
+def _load_sink(manager: PluginManager, name: str, config_file: str | None) -> Plugin:
+    """Load only this sink. TRAINCORE_PLUGINS and TRAINCORE_DISABLE apply only to runs."""
     keep_environment_secrets()
     catalog = Catalog()
     installed = catalog.find(name)
@@ -55,8 +58,8 @@ def _load_sink(name: str, config_file: str | None) -> Plugin:
     for other in from_file:
         if other not in known:
             raise ConfigError(f"The config file names {other!r}. {catalog.explain_missing(other)}")
-    plugin = build_plugin(installed, from_file.get(name, {}), {})
-    if not plugin.is_in("sink"):
+    plugin = add_installed(manager, installed, from_file.get(name, {}), {})
+    if not plugin.is_sink:
         raise ConfigError(
             f"Plugin {name!r} is not a sink, so it takes no history. Choose one such as 'csv'."
         )

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,14 @@ def provenance() -> dict[str, Any]:
         },
         "devices": _devices(),
     }
+
+
+def script_checksum() -> str:
+    """A checksum of the main script's text, or nothing if it has no file."""
+    try:
+        return f"{zlib.crc32(Path(sys.modules['__main__'].__file__ or '').read_bytes()):08x}"
+    except (AttributeError, OSError):
+        return ""
 
 
 def _git() -> dict[str, Any] | None:

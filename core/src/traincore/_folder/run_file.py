@@ -19,7 +19,7 @@ from traincore._utils.messages import warn
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
 _LOCK_FILE = ".lock"
-_LOCK_PATIENCE = 0.3  # seconds: outlasts a reader's probe, and a killed writer's last moments
+_LOCK_TIMEOUT = 0.3  # seconds: longer than a reader's probe, or a killed writer's exit
 
 _held_locks: set[int] = set()
 
@@ -29,12 +29,15 @@ class RunInfo:
     """The contents of `run.json`."""
 
     id: str
+    """The same in every attempt."""
     status: str
     """`running`, the last attempt's outcome, or `killed` if its process died without one."""
     hparams: dict[str, Any] = field(default_factory=dict)
+    """Those of the latest attempt that trained, with secrets hidden."""
     store: str | None = None
     """The name of the plugin that wrote the checkpoints."""
     attempts: list[dict[str, Any]] = field(default_factory=list)
+    """One for each start, oldest first, with the fields that docs/run-folder.md lists."""
 
 
 def read_run(path: str | os.PathLike[str]) -> RunInfo:
@@ -105,7 +108,7 @@ def lock_run(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _acquire(descriptor: int, folder: Path) -> None:
-    deadline = time.monotonic() + _LOCK_PATIENCE
+    deadline = time.monotonic() + _LOCK_TIMEOUT
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -141,7 +144,7 @@ def _has_writer(folder: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except FileNotFoundError:
         return False
-    except OSError:  # held, or there is no way to tell
+    except OSError:  # the lock is held, or this filesystem cannot tell
         return True
     return False
 

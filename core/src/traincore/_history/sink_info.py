@@ -17,6 +17,7 @@ class SinkInfo:
     run_id: str
     """Lower-case letters and digits, the same in every attempt."""
     run_folder: Path
+    """The run's folder, as an absolute path."""
     folder: Path
     """A folder of this sink's own, which lasts from one attempt to the next."""
     hparams: Mapping[str, Any] = field(default_factory=dict)
@@ -24,7 +25,9 @@ class SinkInfo:
     attempt: int = 1
     """Counts the starts of this run, from 1."""
     resumed_from: Checkpoint | None = None
+    """The checkpoint that this attempt goes on from, if any."""
     max_steps: int | None = None
+    """The run's `max_steps`."""
     cut: int = 0
     """The number of the last record kept from earlier attempts. Later ones were superseded."""
     delivered: int = 0
@@ -45,6 +48,7 @@ class SinkInfo:
 
     @property
     def resumed(self) -> bool:
+        """Whether this attempt goes on from a checkpoint."""
         return self.resumed_from is not None
 
     def history(

@@ -1,45 +1,46 @@
-"""What happens between steps: saving, stopping, and hearing from the background."""
-
-from __future__ import annotations
+"""What happens between steps: saving, stopping, and reporting the results of background work."""
 
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from traincore._checkpointing.saver import Saver
+from traincore._checkpointing.snapshots import LoopState
 from traincore._loop.requests import Requests
-from traincore._plugins.hooks import Hooks
+from traincore._plugins.control import BoundHooks
 from traincore._ranks.base import SingleProcess
 from traincore._ranks.group import ProcessGroup
 from traincore._signals import SignalHandler
+from traincore._types.checkpoints import Checkpoint
 from traincore._types.position import Position
 from traincore._utils.messages import warn
 
-if TYPE_CHECKING:
-    from traincore._checkpointing.saver import Saver
-    from traincore._run.run import Run
 
-
-@dataclass
+@dataclass(kw_only=True)
 class Boundaries:
-    run: Run
-    hooks: Hooks
+    """Acts on requests and signals at the end of a step or an epoch, alike on every rank."""
+
+    hooks: BoundHooks
     position: Position
     requests: Requests
     signals: SignalHandler
-    saver: Saver
+    saver: Saver | None
+    """None if the run has no store."""
     ranks: SingleProcess
+    max_steps: int | None
     raise_background_errors: Callable[[], None]
 
     def __post_init__(self) -> None:
         self.halted = False
         """No more steps are to run."""
-        self._last_step = math.inf if self.run.max_steps is None else self.run.max_steps
+        self._last_step = math.inf if self.max_steps is None else self.max_steps
         self.always_from = self._last_step if self.ranks.size == 1 else 0
         """From this step on, a boundary has work even if nothing was requested."""
         self.is_leaving_together = False
         """A signal is ending every rank at the same boundary."""
-        self._steps_dealt_with = 0  # saved, or deliberately not
+        self._commit: Future[Checkpoint] | None = None
+        self._steps_at_last_save = 0  # a cancelled save counts too
         self._is_stop_agreed = self._is_signal_agreed = False
 
     @property
@@ -47,53 +48,72 @@ class Boundaries:
         asked = self._is_stop_agreed or (self.ranks.size == 1 and self._wants_to_stop())
         return asked or self.position.step >= self._last_step
 
-    def cross(self, *, ends_epoch: bool, is_last: bool = False) -> None:
-        """Act on all requests. Every hook of this boundary has run."""
+    def cross(
+        self, capture: Callable[[], LoopState], *, ends_epoch: bool, is_last: bool = False
+    ) -> None:
+        """Act on all requests, once every hook of this boundary has run."""
         requests = self.requests
         requests.due = False
         self.raise_background_errors()
-        self.saver.collect()
+        self._report_commit()
         if ends_epoch or self._is_time_to_decide():
             with self.signals.shielded():
                 self._agree()
-                if self.saver.has_store and (self.stopping or is_last or requests.checkpoint):
-                    self._save(ends_epoch)
+                if self.saver is not None and (self.stopping or is_last or requests.checkpoint):
+                    self._save(self.saver, capture)
             requests.checkpoint = requests.on_all_ranks = False
             self._stop_if_agreed()
         requests.no_save = requests.no_save and requests.stop is not None
 
     def stop_if_asked(self) -> None:
-        """Stop here, where there is nothing new to save."""
+        """Honour a stop at a place where there is nothing new to save."""
         self._agree()
         self._stop_if_agreed()
 
+    def wait_for_commit(self) -> None:
+        """Wait for the save that is under way, if any, and raise its error."""
+        if self._commit is not None:
+            self.ranks.wait_for(self._commit)
+        self._report_commit()
+
     def warn_of_unsaved_steps(self) -> None:
-        unsaved = self.position.steps_begun - self._steps_dealt_with
-        if unsaved and self.saver.has_store and not self.requests.no_save:
+        unsaved = self.position.steps_begun - self._steps_at_last_save
+        if unsaved and self.saver is not None and not self.requests.no_save:
             warn(
                 f"the last {unsaved} step(s) are in no checkpoint, because `break` is no boundary. "
                 "To end the loops and save, use max_steps or run.request_stop()."
             )
 
     def _is_time_to_decide(self) -> bool:
-        """The same on every rank. Ranks that have just met anyway decide at once."""
+        """Whether the ranks compare their requests at this step. All give the same answer.
+
+        That costs an exchange, so they do it only if a vote found a request or they have just met.
+        """
         ranks, requests = self.ranks, self.requests
         if not isinstance(ranks, ProcessGroup):
             return True
         was_asked = ranks.vote(requests.checkpoint or self._wants_to_stop())
-        return was_asked or ranks.has_met or requests.on_all_ranks or self.stopping
+        return was_asked or ranks.has_exchanged or requests.on_all_ranks or self.stopping
 
-    def _save(self, ends_epoch: bool) -> None:
-        self._steps_dealt_with = self.position.steps_begun
+    def _save(self, saver: Saver, capture: Callable[[], LoopState]) -> None:
+        self._steps_at_last_save = self.position.steps_begun
         if not self.requests.no_save:
-            self.hooks.on_checkpoint_start(run=self.run)
+            self.hooks.on_checkpoint_start()
             self._agree()
         if not self.requests.no_save:
-            self.saver.save(ends_epoch=ends_epoch)
-            self._agree()  # a stop that came meanwhile needs no other save
+            self.wait_for_commit()
+            self._commit = saver.save(capture())
+            self._commit.add_done_callback(lambda _: self.requests.mark_due())
+            self._report_commit()
+            self._agree()  # a stop that came during the save needs no other save
+
+    def _report_commit(self) -> None:
+        if self._commit is not None and self._commit.done():
+            commit, self._commit = self._commit, None
+            self.hooks.on_checkpoint_saved(commit.result())
 
     def _agree(self) -> None:
-        """Make every rank's requests everyone's."""
+        """Exchange requests between the ranks, so that each has all of them."""
         requests = self.requests
         own = requests.checkpoint, requests.no_save, requests.stop, self.signals.received
         checkpoints, refusals, stops, signals = zip(
@@ -105,7 +125,7 @@ class Boundaries:
         self._is_signal_agreed = any(signals)
         self._is_stop_agreed = stop is not None or any(signals)
         if isinstance(self.ranks, ProcessGroup):
-            self.ranks.has_met = False
+            self.ranks.has_exchanged = False
 
     def _wants_to_stop(self) -> bool:
         return self.requests.stop is not None or self.signals.received is not None

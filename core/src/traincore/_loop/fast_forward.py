@@ -1,84 +1,88 @@
-"""The way back to a checkpoint's position, over code that runs for a second time."""
+"""Fast-forwarding the script to a checkpoint's position, over code that runs a second time."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
+from traincore._checkpointing.resume_point import ResumePoint
 from traincore._loop.requests import Requests
 from traincore._metrics.recorder import Recorder
 from traincore._state.registry import StateRegistry
-from traincore._types.checkpoints import Snapshot
 from traincore._utils.messages import warn
 from traincore._values.draft import Draft
 
 
 class FastForward:
-    """Holds back what repeated code logs, and undoes what it changes."""
+    """Holds back what repeated code logs, and rolls back what it changes in the state."""
 
     def __init__(
-        self, snapshot: Snapshot, registry: StateRegistry, recorder: Recorder, requests: Requests
+        self, target: ResumePoint, registry: StateRegistry, recorder: Recorder, requests: Requests
     ) -> None:
-        self.snapshot = snapshot
+        self.snapshot = snapshot = target.snapshot
         self.saved = snapshot.internal["loop"]
+        """What `Loop` put in the checkpoint."""
+        self.has_seen_training = False
+        """Whether the script has started a training loop."""
+        self.held: list[Draft] = []
+        """What was logged since the latest training loop started."""
+        self._stop = target.stop
         self._registry = registry
         self._recorder = recorder
         self._requests = requests
-        self._undo: list[Callable[[], None]] = []
-        self._held: list[Draft] = []
-        self._write, recorder.write = recorder.write, self._held.append
-        self._has_met_a_loop = False
-        self._at_entry: dict[str, int] | None = None
+        self._rollbacks: list[Callable[[], None]] = []
+        self._write, recorder.write = recorder.write, self.held.append
+        self._checksums_at_entry: dict[str, int] | None = None
         recorder.load_latest(snapshot.metrics)
         if snapshot.epoch and self.saved["trail"]["is_own_loop"]:
-            # The top of the script's first epoch comes before any loop that the run can see.
-            self._undo.append(registry.copy_for_rollback())
-            self._at_entry = registry.checksums()
+            # The script loops over epochs itself, so it repeats code before its first pass.
+            self._rollbacks.append(registry.copy_for_rollback())
+            self._checksums_at_entry = registry.checksums()
 
-    def repeat_from_here(self) -> None:
-        """A training loop starts short of the position, so the user's own changes are made."""
-        self._held.clear()
-        self._has_met_a_loop = True
-        if self._at_entry is not None:
-            self._warn_of_changes(self._at_entry)
-            self._at_entry = None
-        if not self._undo:
-            self._undo.append(self._registry.copy_for_rollback())
+    def begin_repeating(self) -> None:
+        """A training loop starts before the position. Later changes to the state are repeats."""
+        self.held.clear()
+        self.has_seen_training = True
+        if self._checksums_at_entry is not None:
+            self._warn_of_changes(self._checksums_at_entry)
+            self._checksums_at_entry = None
+        if not self._rollbacks:
+            self._rollbacks.append(self._registry.copy_for_rollback())
 
-    def cover(self, name: str) -> None:
-        """Have `undo` reach an entry that was added to the state on the way."""
-        if self._undo:
-            self._undo.append(self._registry.copy_for_rollback([name]))
+    def include_entry(self, name: str) -> None:
+        """Also roll back an entry added with `add_state` during the fast-forward."""
+        if self._rollbacks:
+            self._rollbacks.append(self._registry.copy_for_rollback([name]))
 
     def repeat_evaluation(self) -> Callable[[], None]:
-        """Return the function to call when the evaluation ends."""
-        undo_state = None if self._undo else self._registry.copy_for_rollback()
+        """Return a function that undoes an evaluation's effects, to call when it ends."""
+        roll_back = None if self._rollbacks else self._registry.copy_for_rollback()
         requests = replace(self._requests)
 
         def undo() -> None:
             self._requests.stop, self._requests.no_save = requests.stop, requests.no_save
-            if undo_state is not None:
-                undo_state()
+            if roll_back is not None:
+                roll_back()
 
         return undo
 
-    def undo(self) -> None:
-        for undo in self._undo:
-            undo()
+    def roll_back(self) -> None:
+        """Put the state and the generators back to the checkpoint's."""
+        for roll_back in self._rollbacks:
+            roll_back()
         self._registry.finish_restore(self.snapshot.internal["kept"])
 
-    def arrive(self) -> None:
-        self.undo()
+    def finish(self) -> None:
+        """The position is reached: roll back, and log normally from here on."""
+        self.roll_back()
         self._recorder.write = self._write
         self._recorder.load_latest(self.snapshot.metrics)
         self._requests.checkpoint = self._requests.no_save = False
+        if self._requests.stop is None:
+            self._requests.stop = self._stop
 
-    def give_up(self) -> None:
-        """The script ended short of the position."""
-        if not self._has_met_a_loop:  # it only evaluates, so what it logged was new after all
-            for draft in self._held:
-                self._write(draft)
-            return
-        for undo in self._undo:
-            undo()
+    def abandon(self) -> None:
+        """The script ran its training loops, but they ended before the position."""
+        for roll_back in self._rollbacks:
+            roll_back()
         warn(
             f"the script ended before it came back to its checkpoint, at step {self.snapshot.step} "
             f"of epoch {self.snapshot.epoch}, so nothing was trained or logged. Ask for more "

@@ -1,42 +1,50 @@
 """The loop's three generators: epochs, a training pass and an evaluation pass."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from traincore._checkpointing.snapshots import LoopState
 from traincore._data.groups import with_group_sizes
 from traincore._data.resumer import LoaderResumer
 from traincore._data.sources import Source
 from traincore._data.tracked import without_persistence
 from traincore._loop.boundaries import Boundaries
 from traincore._loop.counter import PassCounter
-from traincore._loop.nesting import Frame, Level, Nesting
+from traincore._loop.nesting import Level, Nesting, OpenLoop
+from traincore._loop.pass_settings import PassSettings
 from traincore._loop.requests import Requests
 from traincore._loop.timers import Timers
 from traincore._metrics.recorder import Recorder
-from traincore._plugins.hooks import Hooks
+from traincore._plugins.control import BoundHooks
 from traincore._ranks.base import SingleProcess
+from traincore._resume_check.check import ResumeCheck
 from traincore._state.registry import StateRegistry
 from traincore._types.events import PassEnded, PassStarted
 from traincore._types.position import Pass, Position
-from traincore._utils.messages import WarnOnce
+from traincore._values.draft import Draft
 from traincore._values.means import PhaseMetrics
-
-if TYPE_CHECKING:
-    from traincore._run.run import Run
 
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(frozen=True)
+class StepCount:
+    """Stands in for the loader of `run.steps`, whose batches are the steps' indices."""
+
+    count: int
+
+
+@dataclass(kw_only=True)
 class Loop:
-    run: Run
-    hooks: Hooks
+    """Drives the position, calls the hooks and crosses the boundaries as the script iterates."""
+
+    hooks: BoundHooks
+    outputs: dict[str, Any]
+    """`run.outputs`."""
     position: Position
     requests: Requests
     recorder: Recorder
@@ -44,42 +52,35 @@ class Loop:
     loaders: LoaderResumer
     boundaries: Boundaries
     counter: PassCounter
+    pass_settings: PassSettings
+    resume_check: ResumeCheck
     ranks: SingleProcess
 
     def __post_init__(self) -> None:
         self.nesting = Nesting()
         self.timers = Timers()
+        self.has_run_empty_pass = False
+        """Whether a resume has run a training pass that had no batch left."""
         self._training: tuple[Pass, Source] | None = None
         self._pass_was_cut = False
-        self._warnings = WarnOnce()
-
-    def state_dict(self, *, ends_epoch: bool) -> dict[str, Any]:
-        state = {"trail": dict(vars(self.counter.progress)), "loaders": self.loaders.state_dict()}
-        if ends_epoch or self._training is None:
-            return state
-        current, source = self._training
-        return state | {
-            "done": current.done,
-            "source": self.loaders.state_of(source),
-            "recorder": self.recorder.state_dict(),
-        }
 
     def epochs(self, count: int) -> Iterator[int]:
-        self.nesting.make_room_for(Level.EPOCH)
-        self.loaders.before_training()
+        self._before_training(Level.EPOCH)
         progress = self.counter.progress
         progress.loops += 1
-        if not self.counter.skip_epochs(count, progress.loops):
-            return
-        self.position.epochs_asked = count
-        while progress.next_epoch < count and not self.boundaries.halted:
-            with self._epoch(is_last=progress.next_epoch + 1 == count, loop=progress.loops):
-                yield self.position.epoch
-        self.position.epochs_asked = None
+        if self.counter.skip_epochs(count, progress.loops):
+            self.position.epochs_asked = count
+            while progress.next_epoch < count and not self.boundaries.halted:
+                with self._epoch(is_last=progress.next_epoch + 1 == count, loop=progress.loops):
+                    yield self.position.epoch
+            self.position.epochs_asked = None
+        self.counter.end_loop()
 
-    def train(self, loader: Iterable[T], accumulate: int, length: int | None) -> Iterator[T]:
-        """Makes as few calls as it can: a step's arithmetic leaves the caches cold for each."""
-        run, hooks, outputs = self.run, self.hooks, self.run.outputs
+    def train(
+        self, loader: Iterable[T] | StepCount, accumulate: int, length: int | None
+    ) -> Iterator[T]:
+        """Makes as few calls as it can, because a step's arithmetic leaves the caches cold."""
+        hooks, outputs, resume_check = self.hooks, self.outputs, self.resume_check
         position, recorder, boundaries = self.position, self.recorder, self.boundaries
         frames, requests, timers = self.nesting.frames, self.requests, self.timers
         with self._training_pass(loader, accumulate, length) as opened:
@@ -97,39 +98,44 @@ class Loop:
                     current.should_step, current.group_size = not left_in_group, group_size
                     position.step += 1
                     position.steps_begun += 1
+                    if position.step >= resume_check.next_step:
+                        resume_check.begin_step(batch, group_size)
                     if hooks.watches_batches:
-                        hooks.on_step_start(run)
+                        hooks.on_step_start()
                 if hooks.watches_batches:
-                    hooks.on_batch_start(run, batch)
+                    hooks.on_batch_start(batch)
                 yield batch
                 if not frames or frames[-1] is not frame:
                     self.nesting.return_to(frame)
                 if hooks.watches_batches:
-                    hooks.on_batch_end(run, batch)
+                    hooks.on_batch_end(batch)
                 outputs.clear()
                 current.done += 1
                 if left_in_group:
                     continue
                 if hooks.watches_step_ends:
-                    hooks.on_step_end(run, PhaseMetrics("train", recorder.training.entries))
+                    hooks.on_step_end(PhaseMetrics("train", recorder.training.entries))
                 if position.step >= timers.first_step or time.monotonic() >= timers.first_time:
                     timers.call_due(position.step)
                 if frames[-1] is not frame:
                     self.nesting.return_to(frame)
                 recorder.end_step()
+                position.finished_step = position.step
+                if position.step >= resume_check.next_step:
+                    resume_check.end_step()
                 if requests.due or position.step >= boundaries.always_from:
-                    boundaries.cross(ends_epoch=False)
+                    boundaries.cross(self._capture, ends_epoch=False)
                     if boundaries.halted:
                         break
 
     def evaluate(
         self, loader: Iterable[T], name: str, length: int | None, local: bool
     ) -> Iterator[T]:
-        self.nesting.make_room_for(Level.EVALUATION)
-        run, hooks, outputs = self.run, self.hooks, self.run.outputs
+        self.nesting.end_frames_from(Level.EVALUATION)
+        hooks, outputs, fast_forward = self.hooks, self.outputs, self.counter.fast_forward
         ranks = SingleProcess() if local else self.ranks
         ranks.exchange(f"the start of the evaluation {name!r}", None)
-        undo = self.counter.fast_forward.repeat_evaluation() if self.counter.fast_forward else None
+        undo = fast_forward.repeat_evaluation() if fast_forward else None
         outer_outputs = dict(outputs)
         outputs.clear()
         current, source = Pass(name, length), None
@@ -137,9 +143,9 @@ class Loop:
         def end(*, early: bool = False) -> None:
             if early and source is not None:
                 source.leave()
-            hooks.on_evaluation_finishing(run=run)
-            self._announce(PassEnded, current)
-            hooks.on_evaluation_end(run=run, metrics=self.recorder.end_evaluation(ranks))
+            hooks.on_evaluation_finishing()
+            self._send_event(PassEnded, current)
+            hooks.on_evaluation_end(self.recorder.end_evaluation(ranks))
             self._close_pass()
             outputs.update(outer_outputs)
             if undo is not None:
@@ -148,97 +154,162 @@ class Loop:
         self.recorder.start_evaluation(name)
         self._open_pass(current)
         with self.nesting.open(Level.EVALUATION, partial(end, early=True)) as frame:
-            hooks.on_evaluation_start(run=run)
-            if self.counter.fast_forward is None:
+            hooks.on_evaluation_start()
+            if fast_forward is None:
                 source = self.loaders.start(loader, name)
             for batch in source.batches() if source else without_persistence(loader):
                 current.batch = current.done
-                hooks.on_batch_start(run, batch)
+                hooks.on_batch_start(batch)
                 yield batch
                 self.nesting.return_to(frame)
-                hooks.on_batch_end(run, batch)
+                hooks.on_batch_end(batch)
                 outputs.clear()
                 current.done += 1
         end()
 
-    def finish(self) -> None:
-        """The user's code has ended, and not by an exception."""
-        self.nesting.make_room_for(Level.EPOCH)
-        if self.counter.fast_forward is not None:
-            self.counter.fast_forward.give_up()
+    def finish(self) -> list[Draft] | None:
+        """The script has ended without an error.
+
+        If it resumed and ran no training loop, return what it logged, which is not yet written.
+        """
+        self.nesting.end_frames_from(Level.EPOCH)
         self.boundaries.warn_of_unsaved_steps()
+        self.pass_settings.warn_of_longer_pass()
+        if (fast_forward := self.counter.fast_forward) is None:
+            return None
+        if not fast_forward.has_seen_training:
+            return fast_forward.held
+        fast_forward.abandon()
+        return None
 
     def release(self) -> None:
-        """Let go of any open pass, so that its loader's workers end."""
+        """Drop any open pass, so that its loader's workers end."""
         self.nesting.frames.clear()
         self._training = None
         self.loaders.release()
 
+    def _capture(self) -> LoopState:
+        """The loop's part of a checkpoint. Its keys are those of format 1."""
+        self.recorder.reset_metric_objects()
+        self.resume_check.note_checkpoint()
+        saved: dict[str, Any] = {
+            "trail": dict(vars(self.counter.progress)),
+            "loaders": self.loaders.state_dict(),
+            "pass_settings": self.pass_settings.state_dict(),
+            "stop": self.requests.stop,
+        }
+        if self._training is not None:
+            current, source = self._training
+            saved |= {
+                "done": current.done,
+                "source": self.loaders.state_of(source),
+                "recorder": self.recorder.state_dict(self.registry.state),
+            }
+        return LoopState(
+            step=self.position.step,
+            epoch=self.position.epoch,
+            ends_epoch=self._training is None,
+            metrics=dict(self.recorder.metrics),
+            saved=saved,
+        )
+
+    def _before_training(self, level: Level) -> None:
+        self.nesting.end_frames_from(level)
+        self.registry.before_training()
+        self.loaders.before_training()
+
     @contextmanager
     def _training_pass(
-        self, loader: Iterable[T], accumulate: int, length: int | None
-    ) -> Iterator[tuple[Pass, Iterator[tuple[T, int]], Frame] | None]:
-        """All that surrounds a pass's steps. Gives None if there is nothing to yield."""
-        self.nesting.make_room_for(Level.TRAINING)
-        self.loaders.before_training()
+        self, loader: Iterable[T] | StepCount, accumulate: int, length: int | None
+    ) -> Iterator[tuple[Pass, Iterator[tuple[T, int]], OpenLoop] | None]:
+        """Set up and end a training pass around its steps. Gives None if it has none to run."""
+        self._before_training(Level.TRAINING)
         epoch: AbstractContextManager[None] = nullcontext()
         if not self.position.in_epoch:
             if not self.counter.is_new_epoch() or self.boundaries.halted:
+                self.has_run_empty_pass = True
+                self.pass_settings.skip(self.counter.progress.next_epoch - 1, length)
+                self.counter.end_loop()
                 yield None
                 return
-            epoch = self._epoch(is_last=True, loop=None)  # nothing tells whether another follows
+            epoch = self._epoch_of_one_pass(loader)
         with epoch:
-            if (opened := self._open_training(loader, length)) is None:
+            steps_before = self.position.steps_begun
+            if (opened := self._open_training(loader, accumulate, length)) is None:
+                self.has_run_empty_pass = True
                 yield None
                 return
             current, source = self._training = opened
             expected = max((length or 0) - current.done, 0)
             batches = with_group_sizes(
-                source.batches(), accumulate, expected, self._warn_of_read_ahead
+                source.batches(), accumulate, expected, self.pass_settings.warn_of_read_ahead
             )
             end_early = partial(self._end_training, current, source, early=True)
-            with self.nesting.open(Level.TRAINING, end_early) as frame:
+            with self.nesting.open(Level.TRAINING, end_early, self.counter.end_pass) as frame:
                 yield current, batches, frame
             self._pass_was_cut = self.boundaries.halted
-            if current.done and length and current.done != length and not self._pass_was_cut:
-                self._warn_of_wrong_length(current, accumulate)
+            self.has_run_empty_pass |= self.position.steps_begun == steps_before
+            if not self._pass_was_cut:
+                self.pass_settings.end(current)
             self._end_training(current, source, early=False)
+            self.counter.end_pass()
 
-    def _end_training(self, current: Pass, source: Source, *, early: bool) -> None:
-        if early:
-            source.leave()
-        self.recorder.end_step()  # what a step logged before it was left
-        self._announce(PassEnded, current)
-        self.recorder.end_training()
-        self._close_pass()
-        self._training = None
-        self.counter.end_pass()
-
-    def _open_training(self, loader: object, length: int | None) -> tuple[Pass, Source] | None:
-        """Returns None if the pass has nothing to yield."""
+    def _open_training(
+        self, loader: object, accumulate: int, length: int | None
+    ) -> tuple[Pass, Source] | None:
+        """Start or resume a training pass. Returns None if it has nothing to yield."""
         fast_forward = self.counter.fast_forward
         if not self.counter.begin_pass() or (fast_forward is None and self.boundaries.halted):
             return None
         self.recorder.start_training()
         current = Pass("train", length)
-        if fast_forward is None:
-            source = self.loaders.start(loader, "train")
-        else:
-            self.counter.arrive()
-            self.recorder.load_state_dict(fast_forward.saved["recorder"])
+        if fast_forward is not None:
+            self.counter.finish_fast_forward()
+            self.recorder.load_state_dict(fast_forward.saved["recorder"], self.registry.state)
             if self.boundaries.halted:
                 self._pass_was_cut = True
                 self.recorder.end_training()
                 return None
             current.done = fast_forward.saved["done"]
+        self.pass_settings.begin(self.position.epoch, accumulate, length)
+        if isinstance(loader, StepCount):
+            source = self.loaders.start(range(current.done, loader.count), "train")
+        elif fast_forward is None:
+            source = self.loaders.start(loader, "train")
+        else:
             source = self.loaders.resume(loader, fast_forward.saved["source"])
-            if source.replays:
-                fast_forward.undo()
+            if source.replays:  # the loader's code has run again, and may have changed state
+                fast_forward.roll_back()
+        self.resume_check.begin_pass()
         self._open_pass(current)
         return current, source
 
+    def _end_training(self, current: Pass, source: Source, *, early: bool) -> None:
+        if early:
+            source.leave()
+        self.recorder.end_step()  # what a step logged before it was left
+        self._send_event(PassEnded, current)
+        self.recorder.end_training()
+        self._close_pass()
+        self._training = None
+
     @contextmanager
-    def _epoch(self, *, is_last: bool, loop: int | None) -> Iterator[None]:
+    def _epoch_of_one_pass(self, loader: object) -> Iterator[None]:
+        """A pass outside `epochs` is an epoch, whose end is saved since it may be the last.
+
+        `run.steps` saves its last step instead, from which a larger count can go on.
+        """
+        with self._epoch(is_last=True, saves=not isinstance(loader, StepCount)):
+            if isinstance(loader, StepCount):
+                last_step = self.position.step + loader.count
+                self.timers.add(self.requests.save_on_all_ranks, last_step)
+            yield
+        self.counter.end_loop()
+
+    @contextmanager
+    def _epoch(
+        self, *, is_last: bool, loop: int | None = None, saves: bool = True
+    ) -> Iterator[None]:
         def end_early() -> None:
             if loop is not None:
                 self.counter.progress.left_loops[loop] = self.counter.progress.next_epoch
@@ -246,21 +317,22 @@ class Loop:
             self._close_epoch()
 
         self._open_epoch()
-        with self.nesting.open(Level.EPOCH, end_early) as frame:
-            self.hooks.on_epoch_start(run=self.run)
+        with self.nesting.open(Level.EPOCH, end_early, self.counter.end_loop) as frame:
+            self.hooks.on_epoch_start()
             yield
             self.nesting.return_to(frame)
             if self.counter.fast_forward is not None:
                 self.loaders.warn_inexact(
                     "the epoch ended before the pass in which the checkpoint was saved"
                 )
-                self.counter.arrive()
+                self.counter.finish_fast_forward()
             if not self.boundaries.halted:
-                self.hooks.on_epoch_end(run=self.run, metrics=self.recorder.epoch_metrics())
+                self.hooks.on_epoch_end(self.recorder.epoch_metrics())
                 self.nesting.return_to(frame)
         self._close_epoch()
         if not self.boundaries.halted:
-            self.boundaries.cross(ends_epoch=True, is_last=is_last)
+            self.requests.no_save |= not saves
+            self.boundaries.cross(self._capture, ends_epoch=True, is_last=is_last)
 
     def _open_epoch(self) -> None:
         self.recorder.reset_metric_objects()
@@ -274,28 +346,13 @@ class Loop:
         self.loaders.after_epoch()
 
     def _open_pass(self, current: Pass) -> None:
-        self._announce(PassStarted, current)
+        self._send_event(PassStarted, current)
         self.position.passes += (current,)
 
     def _close_pass(self) -> None:
-        self.run.outputs.clear()
+        self.outputs.clear()
         self.position.ended, self.position.passes = self.position.current, self.position.passes[:-1]
 
-    def _announce(self, kind: type[PassStarted | PassEnded], about: Pass) -> None:
+    def _send_event(self, kind: type[PassStarted | PassEnded], about: Pass) -> None:
         if self.counter.fast_forward is None:
-            self.ranks.announce(self.position.news(kind, about))  # type: ignore[type-var]
-
-    def _warn_of_read_ahead(self) -> None:
-        self._warnings.warn(
-            "read ahead",
-            "the loader's length is unknown, so accumulate= fetches each group of batches ahead, "
-            "which can reorder random draws. Pass length= to run.train to avoid that.",
-        )
-
-    def _warn_of_wrong_length(self, current: Pass, accumulate: int) -> None:
-        if accumulate > 1:
-            self._warnings.warn(
-                "length",
-                f"the loader gave {current.done} batches, not {current.length}, so the last "
-                "groups of accumulate= were of the wrong size. Pass the true length= to run.train.",
-            )
+            self.ranks.send_event(self.position.event(kind, about))  # type: ignore[type-var]

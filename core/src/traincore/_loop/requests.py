@@ -1,19 +1,24 @@
-"""What has been asked of the next boundary."""
+"""What the script and the plugins have asked of the next boundary."""
 
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class Requests:
+    """The requests that are waiting. The next boundary acts on them and clears them."""
+
     due: bool = False
-    """Something waits for the next boundary. This flag is all that an ordinary step reads."""
+    """The next boundary has work to do. An ordinary step reads only this flag."""
     checkpoint: bool = False
     on_all_ranks: bool = False
     """Every rank asks for that checkpoint at this boundary, so it needs no vote."""
     no_save: bool = False
     stop: str | None = None
-    """The reason. It stays set once the loops have ended."""
+    """The reason for a stop. It stays set once the loops have ended."""
 
-    def attend(self) -> None:
-        """Have the next boundary look around. Safe from any thread, and in a signal handler."""
+    def mark_due(self) -> None:
+        """Have the next boundary check for work. Safe from any thread, and in a signal handler."""
         self.due = True
+
+    def save_on_all_ranks(self) -> None:
+        self.checkpoint = self.on_all_ranks = self.due = True

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Timer(NamedTuple):
+    """A function to call at a step or a time, whichever comes first."""
+
     function: Callable[[], object]
     step: float
     time: float
@@ -16,24 +18,26 @@ class Timer(NamedTuple):
 
 @dataclass(slots=True)
 class Timers:
+    """The timers that are waiting."""
+
     first_step: float = math.inf
     first_time: float = math.inf
     """Until this time or that step, no timer is due."""
     _waiting: list[Timer] = field(default_factory=list)
 
-    def add(self, timer: Timer) -> None:
-        self._waiting.append(timer)
-        self.first_step = min(self.first_step, timer.step)
-        self.first_time = min(self.first_time, timer.time)
+    def add(self, function: Callable[[], object], step: float, time: float = math.inf) -> None:
+        self._waiting.append(Timer(function, step, time))
+        self.first_step = min(self.first_step, step)
+        self.first_time = min(self.first_time, time)
 
     def call_due(self, step: int) -> None:
-        """A timer that one of them adds waits for a later step."""
+        """Call the timers that are due. One that is added meanwhile waits for a later step."""
         now, timers, due = time.monotonic(), self._waiting, []
         self.first_step, self.first_time, self._waiting = math.inf, math.inf, []
         for timer in timers:
             if step >= timer.step or now >= timer.time:
                 due.append(timer)
             else:
-                self.add(timer)
+                self.add(*timer)
         for timer in due:
             timer.function()

@@ -10,6 +10,7 @@ from torch import Tensor
 from traincore._metrics.metric_objects import MetricObjects, batch_numbers, numbers_of
 from traincore._ranks.base import SingleProcess
 from traincore._types.errors import LogError, suggest
+from traincore._types.names import join_name, split_name
 from traincore._types.position import Position
 from traincore._types.records import Media
 from traincore._values.means import Entry, Means, PhaseMetrics, Totals, means_of
@@ -40,6 +41,8 @@ class Scope:
 
 
 class Recorder:
+    """Collects logged values in the open scope, and writes a draft when that scope ends."""
+
     def __init__(self, position: Position, ranks: SingleProcess) -> None:
         self.write = ranks.write
         self.metrics = LatestMetrics(self)
@@ -51,7 +54,7 @@ class Recorder:
         self._scopes = [Scope("run")]
         self._latest: dict[str, dict[str, list[Entry]]] = {}
         self._training_means = Means()
-        self._ended_steps: list[list[Entry]] = []  # not yet in those two
+        self._ended_steps: list[list[Entry]] = []  # not yet added to the two above
         self._names: set[str] = set()
         self._to_reset: list[Any] = []
 
@@ -66,13 +69,13 @@ class Recorder:
         others: dict[str, object] = {}
         for name, value in values.items():
             if name not in self._names:
-                self._admit(name)
-            if type(value) is Tensor and value.is_cpu:  # a loss, by the shortest way
+                self._add_name(name)
+            if type(value) is Tensor and value.is_cpu:  # the usual loss, with no further call
                 try:
                     if type(number := value.item()) is float:
                         numbers[name] = number
                         continue
-                except RuntimeError:  # it has not just one element, as `take_number` will say
+                except RuntimeError:  # not one element: `take_number` reports that below
                     pass
             if type(value) is float:
                 numbers[name] = value
@@ -106,7 +109,7 @@ class Recorder:
         return PhaseMetrics("epoch", entries)
 
     def end_epoch(self, *, was_cut: bool) -> None:
-        """An epoch that was cut short makes a record only so as not to lose what was logged."""
+        """An epoch that was cut short makes a record only if it logged outside its passes."""
         self._scopes.pop()
         training, between_passes = self._epoch_means()
         if not was_cut or between_passes or self._epoch.media:
@@ -118,7 +121,7 @@ class Recorder:
         self._scopes.append(self.training)
 
     def end_step(self) -> None:
-        """Does the least it can: after a step's arithmetic, all code runs from cold caches."""
+        """Kept short, because after a step's arithmetic all code runs from cold caches."""
         scope, position = self.training, self._position
         entries, media = scope.entries, None
         if scope.media:
@@ -129,7 +132,7 @@ class Recorder:
         self.write((position.step, position.epoch, time.time(), "train", entries, media))
         self._ended_steps.append(entries)
         if len(self._ended_steps) >= _STEPS_AT_ONCE:
-            self._catch_up()
+            self._fold_ended_steps()
 
     def end_training(self) -> None:
         self._scopes.pop()
@@ -149,7 +152,7 @@ class Recorder:
         return PhaseMetrics(scope.phase, entries)
 
     def latest_entries(self, phase: str, name: str) -> list[Entry] | None:
-        """Those of the open step, or else of the latest record, that has the name."""
+        """The entries of the open step if it has the name, or else of the latest such record."""
         if phase == "train":
             for entries in chain([self.training.entries], reversed(self._ended_steps)):
                 if any(name in numbers for numbers, _ in entries):
@@ -157,51 +160,54 @@ class Recorder:
         return self._latest.get(phase, {}).get(name)
 
     def full_names(self) -> list[str]:
-        earlier = [f"{phase}/{name}" for phase, names in self._latest.items() for name in names]
+        earlier = [
+            join_name(phase, name) for phase, names in self._latest.items() for name in names
+        ]
         recent = [*chain.from_iterable(self._ended_steps), *self.training.entries]
         return list(dict.fromkeys([*earlier, *PhaseMetrics("train", recent)]))
 
     def reset_metric_objects(self) -> None:
-        """Put off until now, so that the user can still compute them just after their pass."""
+        """Reset the last pass's metrics. This comes late, so the user can still compute them."""
         while self._to_reset:
             self._to_reset.pop().reset()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """The open epoch's means. Metric objects among the state's `entries` are saved there."""
         assert self.training.metric_objects is not None
         return {
             "training": self._training_totals(),
             "between_passes": self._epoch.means.totals(),
             "training_results": self._training_results,
-            "metric_objects": self.training.metric_objects.state_dict(self._ranks),
+            "metric_objects": self.training.metric_objects.state_dict(self._ranks, entries),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], entries: Mapping[str, Any]) -> None:
         self._restart_training_means(state["training"])
         self._epoch.means = Means(state["between_passes"])
         self._training_results = dict(state["training_results"])
-        self.training.metric_objects = MetricObjects(state["metric_objects"])
+        self.training.metric_objects = MetricObjects(state["metric_objects"], entries)
 
     def load_latest(self, metrics: Mapping[str, float]) -> None:
-        self._catch_up()
+        self._fold_ended_steps()
         self._latest = {}
         for full_name, value in metrics.items():
-            phase, _, name = full_name.partition("/")
+            phase, name = split_name(full_name)
             self._publish(phase, [({name: value}, 1)])
 
-    def _catch_up(self) -> None:
+    def _fold_ended_steps(self) -> None:
         self._note_latest("train", self._ended_steps)
         self._training_means.extend(chain.from_iterable(self._ended_steps))
         self._ended_steps.clear()
 
     def _training_totals(self) -> Totals:
-        self._catch_up()
+        self._fold_ended_steps()
         return self._training_means.totals()
 
     def _restart_training_means(self, totals: Totals) -> None:
-        self._catch_up()
+        self._fold_ended_steps()
         self._training_means = Means(totals)
 
-    def _admit(self, name: str) -> None:
+    def _add_name(self, name: str) -> None:
         check_name(name)
         if len(self._names) >= MAX_NAMES:
             raise LogError(
@@ -229,24 +235,24 @@ class Recorder:
         }
 
     def _epoch_means(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Over all ranks: those of the training passes, and those of what came between."""
+        """The means over all ranks: of the training passes, and of what was logged between."""
         own = self._training_totals(), self._epoch.means.totals()
         training, between_passes = zip(*self._ranks.exchange("an epoch's means", own), strict=True)
         return means_of(*training) | self._training_results, means_of(*between_passes)
 
-    def _finish(self, scope: Scope, entries: list[Entry], is_ours_to_write: bool = True) -> None:
+    def _finish(self, scope: Scope, entries: list[Entry], writes: bool = True) -> None:
         media = None
         if scope.media:
             media, scope.media = scope.media, {}
         elif not entries or not entries[0][0]:
             return
         self._publish(scope.phase, entries)
-        if is_ours_to_write:
+        if writes:
             position = self._position
             self.write((position.step, position.epoch, time.time(), scope.phase, entries, media))
 
     def _publish(self, phase: str, entries: list[Entry]) -> None:
-        self._catch_up()
+        self._fold_ended_steps()
         self._note_latest(phase, [entries])
 
     def _note_latest(self, phase: str, records: list[list[Entry]]) -> None:
@@ -268,7 +274,7 @@ class LatestMetrics(Mapping[str, float]):
         self._recorder = recorder
 
     def __getitem__(self, full_name: str) -> float:
-        if (metrics := self._holder_of(full_name)) is None:
+        if (metrics := self._metrics_with(full_name)) is None:
             raise KeyError(
                 f"{full_name!r} has not been logged.{suggest(str(full_name), self)} "
                 f"These have: {', '.join(self) or 'none'}."
@@ -276,7 +282,7 @@ class LatestMetrics(Mapping[str, float]):
         return metrics[full_name]
 
     def __contains__(self, full_name: object) -> bool:
-        return self._holder_of(full_name) is not None
+        return self._metrics_with(full_name) is not None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._recorder.full_names())
@@ -287,7 +293,7 @@ class LatestMetrics(Mapping[str, float]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def _holder_of(self, full_name: object) -> PhaseMetrics | None:
-        phase, _, name = str(full_name).partition("/")
+    def _metrics_with(self, full_name: object) -> PhaseMetrics | None:
+        phase, name = split_name(str(full_name))
         entries = self._recorder.latest_entries(phase, name)
         return None if entries is None else PhaseMetrics(phase, entries)

@@ -83,7 +83,7 @@ class Installed:
 
 
 class Catalog:
-    """All that is installed in one entry point group."""
+    """The entry points that are installed in one group."""
 
     def __init__(self, group: str = PLUGINS) -> None:
         found = sorted(entry_points(group=group), key=lambda entry_point: entry_point.name)

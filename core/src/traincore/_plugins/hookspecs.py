@@ -1,11 +1,11 @@
-"""The hooks, in three families. These docstrings are the hook reference.
+"""The hooks, in four families. These docstrings are the hook reference.
 
 An implementation is marked with `traincore.hookimpl` and takes any subset of the arguments.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import pluggy
 
@@ -15,17 +15,44 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from traincore._history.sink_info import SinkInfo
-    from traincore._run.run import Run
     from traincore._types.checkpoints import Checkpoint, Snapshot
     from traincore._types.events import Event, Outcome
     from traincore._types.records import Record
 
 PROJECT = "traincore"
 hookspec = pluggy.HookspecMarker(PROJECT)
+"""Marks a method as the specification of a hook that one plugin offers to others."""
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""Marks a method as a hook's implementation. It takes pluggy's options, such as `wrapper=True`."""
+
+RunT = TypeVar("RunT")
+"""Always `traincore.Run`, which this package is too low to import."""
 
 
-class ControlHooks:
+class SetupHooks:
+    """Called as a `Run` is made, before any plugin's `validate`. Any plugin may have them."""
+
+    @hookspec(historic=True)
+    def add_hookspecs(self, plugin_manager: pluggy.PluginManager) -> None:
+        """Offer hooks to other plugins, with `plugin_manager.add_hookspecs(YourSpecs)`.
+
+        Mark each with `@traincore.hookspec`, and call it through `plugin_manager.hook`. Its
+        implementations run on the caller's thread, whichever order the plugins were named in.
+        This hook is called as the plugin is registered, so it cannot be wrapped.
+        """
+
+    @hookspec
+    def configure_run(
+        self, arguments: dict[str, Any], plugin_manager: pluggy.PluginManager
+    ) -> None:
+        """Change the run's `arguments` in place, or unregister plugins, before either is used.
+
+        `arguments` has `folder`, `resume`, `on_change`, `max_steps`, `grace`, `close_timeout`,
+        `rank_timeout` and `strict`, as the script gave them.
+        """
+
+
+class ControlHooks(Generic[RunT]):
     """Called on the training thread, in the order the plugins were named. An error stops the run.
 
     Each `metrics` is a mapping by full name, such as `val/loss`. It also answers to the bare name.
@@ -34,58 +61,58 @@ class ControlHooks:
     """
 
     @hookspec
-    def on_run_start(self, run: Run) -> None:
+    def on_run_start(self, run: RunT) -> None:
         """The run was entered, and any state is restored. Called in every attempt."""
 
     @hookspec
-    def on_epoch_start(self, run: Run) -> None:
+    def on_epoch_start(self, run: RunT) -> None:
         """An epoch begins. Called again for an epoch that is resumed in its middle."""
 
     @hookspec
-    def on_step_start(self, run: Run) -> None:
+    def on_step_start(self, run: RunT) -> None:
         """A step begins. Its first batch is fetched, and `run.step` counts it."""
 
     @hookspec
-    def on_batch_start(self, run: Run, batch: Any) -> None:
+    def on_batch_start(self, run: RunT, batch: Any) -> None:
         """A training or evaluation batch is about to be yielded. `run.phase` tells which."""
 
     @hookspec
-    def on_batch_end(self, run: Run, batch: Any) -> None:
+    def on_batch_end(self, run: RunT, batch: Any) -> None:
         """The loop's body is done with the batch. `run.outputs` is emptied after this."""
 
     @hookspec
-    def on_step_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def on_step_end(self, run: RunT, metrics: Mapping[str, float]) -> None:
         """A step is done. What is logged here joins its record.
 
         Reading a value from `metrics` may wait for the device.
         """
 
     @hookspec
-    def on_evaluation_start(self, run: Run) -> None:
+    def on_evaluation_start(self, run: RunT) -> None:
         """An evaluation pass begins. `run.repeating` tells if a resume is only repeating it."""
 
     @hookspec
-    def on_evaluation_finishing(self, run: Run) -> None:
+    def on_evaluation_finishing(self, run: RunT) -> None:
         """The pass has no more batches. What is logged here still joins its record."""
 
     @hookspec
-    def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def on_evaluation_end(self, run: RunT, metrics: Mapping[str, float]) -> None:
         """The pass's record is made, with these means. `run.phase` is still the pass's name."""
 
     @hookspec
-    def on_epoch_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def on_epoch_end(self, run: RunT, metrics: Mapping[str, float]) -> None:
         """An epoch is done. What is logged here joins its record."""
 
     @hookspec
-    def on_checkpoint_start(self, run: Run) -> None:
+    def on_checkpoint_start(self, run: RunT) -> None:
         """This boundary is about to be saved. `run.request_stop(..., save=False)` cancels that."""
 
     @hookspec
-    def on_checkpoint_saved(self, run: Run, checkpoint: Checkpoint) -> None:
+    def on_checkpoint_saved(self, run: RunT, checkpoint: Checkpoint) -> None:
         """A checkpoint was committed. For a background save, this comes at a later boundary."""
 
     @hookspec
-    def on_run_end(self, run: Run, outcome: Outcome) -> None:
+    def on_run_end(self, run: RunT, outcome: Outcome) -> None:
         """The attempt is over. Called on each plugin that started, whatever the others raise."""
 
 
@@ -97,6 +124,9 @@ class StoreHooks:
     epoch, at a stop or a signal, and when any hook calls `run.request_checkpoint()`: so a store
     that saves on a schedule asks for that from a control hook. `traincore.load` makes the store
     with its default options, and calls only `list_checkpoints` and `load_checkpoint`.
+
+    Another plugin may implement the optional hooks too. It may also join those three, as a wrapper
+    or with `tryfirst` or `trylast`, and does not become a second store by that.
     """
 
     @hookspec
@@ -126,6 +156,13 @@ class StoreHooks:
     @hookspec
     def check_snapshot(self, snapshot: Snapshot) -> None:
         """Raise `StateError` if this could not be saved. Called before the disk is touched."""
+
+    @hookspec
+    def set_aside_checkpoints(self, folder: Path) -> None:
+        """For `resume="restart"`: move the checkpoints to where they are not listed. Delete none.
+
+        The folder is locked. A kill half-way must not leave only older ones to be resumed from.
+        """
 
     @hookspec
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
@@ -164,7 +201,10 @@ class SinkHooks:
     A call that raises is reported once and made again after a pause, so make each safe to
     repeat. The pause doubles from 0.25 to 30 seconds, unless the exception has a `retry_after` in
     seconds. Nothing else is delivered meanwhile, so never raise for a value that the back end
-    will always refuse: mend it or skip it. A sink has no hooks of the other families.
+    will always refuse: correct it or skip it. A sink has no control or store hooks.
+
+    A plugin whose sink hooks are all wrappers is not a sink. It wraps each sink's calls, on that
+    sink's thread, and its error counts as that sink's. A sink's own wrappers wrap only itself.
     """
 
     @hookspec(firstresult=True)
@@ -213,8 +253,9 @@ class SinkHooks:
 
 
 def hooks_of(family: type) -> tuple[str, ...]:
+    """The names of a family's hooks, in the order of their specifications."""
     return tuple(name for name in vars(family) if not name.startswith("_"))
 
 
-FAMILIES = {"control": ControlHooks, "store": StoreHooks, "sink": SinkHooks}
+FAMILIES = {"setup": SetupHooks, "control": ControlHooks, "store": StoreHooks, "sink": SinkHooks}
 FAMILY_OF_HOOK = {hook: name for name, family in FAMILIES.items() for hook in hooks_of(family)}

@@ -1,37 +1,139 @@
-"""One plugin, checked against the hook specifications."""
+"""The one pluggy manager of a run, which is public as `run.plugin_manager`."""
 
-import inspect
-import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
 
 import pluggy
+from pluggy import HookCaller, HookImpl
 
-from traincore._plugins.hookspecs import FAMILIES, FAMILY_OF_HOOK, PROJECT
-from traincore._types.errors import ConfigError, suggest
-
-_ESSENTIAL_STORE_HOOKS = ("save_checkpoint", "list_checkpoints", "load_checkpoint")
-
-
-@dataclass(frozen=True)
-class Plugin:
-    name: str
-    instance: Any
-    hooks: tuple[str, ...]
-
-    def is_in(self, family: str) -> bool:
-        return any(FAMILY_OF_HOOK[hook] == family for hook in self.hooks)
-
-    @property
-    def folder_name(self) -> str:
-        return re.sub(r"[^\w-]", "_", self.name)[:100]
+from traincore._compat.hook_calls import call_implementations, sort_implementations
+from traincore._plugins.hookspecs import (
+    FAMILIES,
+    FAMILY_OF_HOOK,
+    PROJECT,
+    SinkHooks,
+    StoreHooks,
+    hooks_of,
+)
+from traincore._plugins.plugin import Plugin, is_wrapper, subject
+from traincore._types.errors import ConfigError, TraincoreError, suggest
+from traincore._utils.messages import describe
 
 
-class Manager(pluggy.PluginManager):
+class PluginManager(pluggy.PluginManager):
+    """Unlike pluggy's own, it calls plugins in the order in which they were registered."""
+
     def __init__(self) -> None:
         super().__init__(PROJECT)
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when a plugin or a call monitor comes or goes."""
+        self.monitors = 0
+        self._named: dict[str, Plugin] = {}
+        self._specifications: list[object] = []
         for family in FAMILIES.values():
             self.add_hookspecs(family)
+        self.hook.add_hookspecs.call_historic(kwargs={"plugin_manager": self})
+
+    # The plugins that were named
+
+    @property
+    def named(self) -> list[Plugin]:
+        """Those that were added with `add`, and are still registered."""
+        return [plugin for name, plugin in self._named.items() if self.has_plugin(name)]
+
+    @property
+    def store(self) -> Plugin | None:
+        return next((plugin for plugin in self.named if plugin.is_store), None)
+
+    def add(self, name: str, instance: object, origin: str | None = None) -> Plugin:
+        """Register and check a plugin of any family. A mistake in it raises `ConfigError`."""
+        try:
+            plugin = self._register(name, instance, origin)
+        except pluggy.PluginValidationError as error:
+            # A specification that this plugin adds can show a mistake in an earlier one.
+            culprit = next((p for p in self.named if p.instance is error.plugin), None)
+            who = subject(culprit.name, culprit.origin) if culprit else subject(name, origin)
+            problem = " ".join(str(error).split()[2:])
+            raise ConfigError(
+                f"{who} does not fit a hook's specification: {problem}. "
+                "Correct it, or upgrade traincore if the plugin was written for a newer one."
+            ) from None
+        except TraincoreError:
+            raise
+        except Exception as error:
+            who = subject(name, origin)
+            raise ConfigError(f"{who} cannot be registered: {describe(error)}.") from None
+        plugin.check()
+        self._named[name] = plugin
+        return plugin
+
+    def check_hook_names(self, plugin: Plugin) -> None:
+        """Raise `ConfigError` if it implements a hook that neither the core nor a plugin offers."""
+        known = [caller.name for caller in self._callers() if caller.spec is not None]
+        for hook, implementation in plugin.hooks.items():
+            if hook not in known and not implementation.optionalhook:
+                fix = suggest(hook, known) or (
+                    " If another plugin offers it, turn that one on. "
+                    f"The hooks are: {', '.join(known)}."
+                )
+                who = subject(plugin.name, plugin.origin)
+                raise ConfigError(f"{who} implements {hook}, which is not a hook.{fix}")
+
+    # Calling
+
+    @property
+    def store_hooks(self) -> StoreHooks:
+        """Pass arguments by name."""
+        return cast(StoreHooks, self.hook)
+
+    def sink_hooks(self, sink: Plugin) -> SinkHooks:
+        """Hooks that call this sink and no other. Pass arguments by name."""
+        calls = {hook: partial(self._call_sink, sink, hook) for hook in hooks_of(SinkHooks)}
+        return cast(SinkHooks, SimpleNamespace(**calls))
+
+    # pluggy's own methods
+
+    def register(self, plugin: object, name: str | None = None) -> str | None:
+        """Register a further plugin, to be called after the others. It is not saved."""
+        name = name or self.get_canonical_name(plugin)
+        if plugin is None or self.is_blocked(name):
+            return None
+        added = self._register(name, plugin, None)
+        if added.is_sink or added.is_store:
+            self.unregister(name=name)
+            raise ConfigError(
+                f"{type(plugin).__name__} is a sink or a store, which a run must know from its "
+                "start. Pass it in plugins= or extra_plugins=."
+            )
+        return name
+
+    def unregister(self, plugin: object = None, name: str | None = None) -> Any:
+        removed = super().unregister(plugin, name)
+        self.on_change()
+        return removed
+
+    def get_name(self, plugin: object) -> str | None:
+        return next((name for name, each in self.list_name_plugin() if each is plugin), None)
+
+    def add_hookspecs(self, module_or_class: Any) -> None:
+        # Two instances of one plugin offer the same hooks.
+        if module_or_class not in self._specifications:
+            super().add_hookspecs(module_or_class)
+            self._specifications.append(module_or_class)
+
+    def add_hookcall_monitoring(self, before: Any, after: Any) -> Callable[[], None]:
+        remove, earlier = super().add_hookcall_monitoring(before, after), self.monitors
+
+        def undo() -> None:
+            remove()  # which also removes those that were added later
+            self.monitors = earlier
+            self.on_change()
+
+        self.monitors += 1
+        self.on_change()
+        return undo
 
     def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
         # `validate` is called directly, but authors naturally mark it like the rest.
@@ -39,41 +141,44 @@ class Manager(pluggy.PluginManager):
             return None
         return super().parse_hookimpl_opts(plugin, name)
 
+    def _register(self, name: str, instance: object, origin: str | None) -> Plugin:
+        super().register(self._distinct(instance), name)
+        order = {registered: index for index, (registered, _) in enumerate(self.list_name_plugin())}
+        hooks = {}
+        for caller in self._callers():
+            for implementation in caller.get_hookimpls():
+                if implementation.plugin_name == name:
+                    hooks[caller.name] = implementation
+                    sort_implementations(caller, lambda each: _rank(each, order[each.plugin_name]))
+        self.on_change()
+        return Plugin(name, instance, hooks, origin)
 
-def check_plugin(name: str, instance: object, origin: str | None = None) -> Plugin:
-    """Raise `ConfigError` unless the object's hooks are all real, and go together."""
-    who = f"Plugin {name!r}" + (f", from {origin}," if origin else "")
-    hooks = hooks_in(instance, who)
-    for hook in FAMILY_OF_HOOK:
-        if hook not in hooks and inspect.isroutine(inspect.getattr_static(instance, hook, None)):
-            raise ConfigError(f"{who} has an unmarked {hook}. Add @traincore.hookimpl above it.")
-    if not hooks:
-        raise ConfigError(f"{who} has no hooks. Mark each with @traincore.hookimpl.")
-    plugin = Plugin(name, instance, hooks)
-    if plugin.is_in("sink") and (others := [h for h in hooks if FAMILY_OF_HOOK[h] != "sink"]):
-        raise ConfigError(
-            f"{who} has sink hooks and also {others[0]}. A sink runs on a thread of its own and "
-            "never sees the live run, so split it into two plugins."
-        )
-    if plugin.is_in("store") and (lacks := [h for h in _ESSENTIAL_STORE_HOOKS if h not in hooks]):
-        raise ConfigError(f"{who} has store hooks, so it also needs {' and '.join(lacks)}.")
-    return plugin
+    def _distinct(self, instance: object) -> object:
+        """pluggy refuses a plugin that equals another, as two instances of a dataclass can.
+
+        The second instance of such a class is registered as a namespace of its hooks.
+        """
+        others = (each for _, each in self.list_name_plugin() if each is not instance)
+        compares_values = type(instance).__eq__ not in (object.__eq__, SimpleNamespace.__eq__)
+        if not compares_values or type(instance) not in map(type, others):
+            return instance
+        marked = (name for name in dir(instance) if self.parse_hookimpl_opts(instance, name))
+        return SimpleNamespace(**{name: getattr(instance, name) for name in marked})
+
+    def _callers(self) -> list[HookCaller]:
+        """The core's hooks in the order of their specifications, then those of plugins."""
+        callers = vars(self.hook)
+        return [callers[name] for name in dict.fromkeys([*FAMILY_OF_HOOK, *callers])]
+
+    def _call_sink(self, sink: Plugin, hook: str, **arguments: object) -> Any:
+        caller = getattr(self.hook, hook)
+        others = {name for name, plugin in self._named.items() if plugin.is_sink} - {sink.name}
+        chosen = [each for each in caller.get_hookimpls() if each.plugin_name not in others]
+        return call_implementations(caller, chosen, arguments)
 
 
-def hooks_in(instance: object, who: str) -> tuple[str, ...]:
-    """The hooks that an object implements, in the order of the specifications."""
-    manager = Manager()
-    try:
-        manager.register(instance, "plugin")
-    except pluggy.PluginValidationError as error:
-        problem = " ".join(str(error).removeprefix("Plugin 'plugin' ").split())
-        raise ConfigError(
-            f"{who} does not fit a hook's specification: {problem}. "
-            "Correct it, or upgrade traincore if the plugin was written for a newer one."
-        ) from None
-    callers = {caller.name: caller for caller in manager.get_hookcallers(instance) or ()}
-    for hook, caller in callers.items():
-        if hook not in FAMILY_OF_HOOK and not caller.get_hookimpls()[0].optionalhook:
-            fix = suggest(hook, FAMILY_OF_HOOK) or f" The hooks are: {', '.join(FAMILY_OF_HOOK)}."
-            raise ConfigError(f"{who} implements {hook}, which is not a hook.{fix}")
-    return tuple(hook for hook in FAMILY_OF_HOOK if hook in callers)
+def _rank(implementation: HookImpl, index: int) -> tuple[bool, int, int]:
+    """A sort key by which the highest is called first. The first `trylast` is the very last."""
+    if implementation.trylast:
+        return is_wrapper(implementation), 0, index
+    return is_wrapper(implementation), 1 + implementation.tryfirst, -index

@@ -23,8 +23,13 @@ _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 )
 
 
-def option(default: T, *, help: str, at_least: float | None = None, secret: bool = False) -> T:
-    """Declare a field of a plugin's dataclass as an option with a meaning.
+_REQUIRED: Any = dataclasses.MISSING
+
+
+def option(
+    default: T = _REQUIRED, *, help: str, at_least: float | None = None, secret: bool = False
+) -> T:
+    """Declare a field of a plugin's dataclass as an option. With no default, it is required.
 
     A `secret` is left out of the repr, and hidden in all that traincore writes or shows.
     """
@@ -43,11 +48,13 @@ class Setting:
     value: object
     source: str
     is_text: bool = False
-    """It comes from the environment, so its type is still to be read from the option's."""
+    """The value is text from the environment, still to be parsed as the option's type."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
+    """One field of a plugin's dataclass."""
+
     name: str
     type: Any
     default: object
@@ -55,6 +62,10 @@ class Option:
     help: str
     at_least: float | None
     secret: bool
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is dataclasses.MISSING
 
     def accept(self, plugin: str, setting: Setting) -> object:
         """Return the setting as this option's type, or raise `ConfigError`."""
@@ -164,7 +175,7 @@ def _convert(value: Any, annotation: Any, is_text: bool) -> object:
 
 
 def _convert_to_any_of(value: Any, choices: Sequence[Any], is_text: bool) -> object:
-    # TOML and the environment have no None, so they spell it.
+    # TOML and the environment have no None, so "none" and empty text stand for it.
     spells_none = isinstance(value, str) and value.strip().lower() in ("", "none")
     takes_text = str in choices and not is_text
     if NoneType in choices and (value is None or (spells_none and not takes_text)):

@@ -1,4 +1,4 @@
-"""What the loop asks of the ranks, and the answers when there is only one."""
+"""The operations between ranks, in their trivial form for a run of one process."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,22 +17,24 @@ def _ignore(_: object) -> None:
 
 
 class SingleProcess:
+    """A run's ranks when there is only one. `ProcessGroup` overrides it for several."""
+
     rank = 0
     size = 1
 
     def __init__(self) -> None:
         self.write: Callable[[Draft], None] = _ignore
         """Hands over a record. The ranks' records of one step become one."""
-        self.announce: Callable[[Event], None] = _ignore
+        self.send_event: Callable[[Event], None] = _ignore
         """Hands over an event, in its place among the records. Only rank 0's count."""
 
     @cached_property
     def synced_parameters(self) -> set[int]:
         return ddp.synced_parameters()
 
-    def connect(self, write: Callable[[Draft], None], announce: Callable[[Event], None]) -> None:
+    def connect(self, write: Callable[[Draft], None], send_event: Callable[[Event], None]) -> None:
         """On rank 0: say where records and events go."""
-        self.write, self.announce = write, announce
+        self.write, self.send_event = write, send_event
 
     def exchange(self, place: str, value: T) -> list[T]:
         """Wait until every rank is at this place, and return their values in the order of rank."""
@@ -42,26 +44,30 @@ class SingleProcess:
         """Like `exchange`, but only rank 0 gets the values."""
         return [value]
 
-    def lead(self, place: str, work: Callable[[], T]) -> T:
+    def broadcast(self, place: str, work: Callable[[], T]) -> T:
         """Do the work on rank 0, and return its result on every rank."""
         return work()
 
-    def listen(self, topic: str, hear: Callable[[int, Any], None]) -> None:
-        """Have `hear` called, on any thread, with the rank and value of others' posts."""
+    # Kept until the caller in parts.py is renamed.
+    def lead(self, place: str, work: Callable[[], T]) -> T:
+        return self.broadcast(place, work)
 
-    def post(self, topic: str, value: object) -> None:
-        """Tell the other ranks, from any thread, without waiting."""
+    def listen(self, topic: str, receive: Callable[[int, Any], None]) -> None:
+        """Have `receive` called, on any thread, with the rank and value of others' posts."""
+
+    def post(self, topic: str, value: object, *, to_all: bool = True) -> None:
+        """Send a value to the other ranks, or to rank 0 alone, from any thread. Never waits."""
 
     def wait_for(self, future: Future[Any]) -> None:
-        """Wait for something that rank 0 will post."""
+        """Wait for a future that a post from rank 0 will complete."""
         future.exception()
 
-    def ending(self) -> str | None:
-        """Why the link between the ranks is down, if it is."""
+    def close_reason(self) -> str | None:
+        """Why the channel between the ranks is closed, if it is."""
         return None
 
     def raise_error(self) -> None:
         """Raise `RankError` if another rank has failed or gone."""
 
     def leave(self, failure: str | None) -> None:
-        """End the link for all ranks."""
+        """Close the channel for all ranks."""

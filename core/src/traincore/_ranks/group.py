@@ -1,4 +1,4 @@
-"""The team of several ranks, as their training threads use it."""
+"""Collective operations between several ranks, called from their training threads."""
 
 import logging
 import time
@@ -28,43 +28,48 @@ _SAME_LOOPS = (
 
 
 class ProcessGroup(SingleProcess):
+    """A run's ranks when there are several. A `RankChannel` thread carries its messages."""
+
     def __init__(self, position: Position, signals: SignalHandler, timeout: float) -> None:
         super().__init__()
         self.rank, self.size = ranks_of_process()
-        self.has_met = False
+        self.has_exchanged = False
         """Whether there was an exchange since the last step's boundary."""
         self._position = position
         self._signals = signals
         self._timeout = timeout
-        self._places: dict[int, dict[int, tuple[str, Any]]] = {}  # by beat and rank
+        self._places: dict[int, dict[int, tuple[str, Any]]] = {}  # by sync point and rank
         self._gathered: dict[int, Any] = {}
         self._requests_at: set[int] = set()
         self._listeners: dict[str, Callable[[int, Any], None]] = {}
         self._warned: set[str] = set()
         self._is_leaving = False
-        self._channel = channel = RankChannel(position, signals, timeout, self._hear)
-        self.write, self.announce = self._queue, self._queue
+        self._channel = channel = RankChannel(position, signals, timeout, self._receive)
+        self.write, self.send_event = self._queue, self._queue
         logger.addFilter(self._warn_once)
         channel.start()
 
-    def connect(self, write: Callable[[Draft], None], announce: Callable[[Event], None]) -> None:
-        self._channel.merger = RecordMerger(write, announce)
+    def connect(self, write: Callable[[Draft], None], send_event: Callable[[Event], None]) -> None:
+        self._channel.merger = RecordMerger(write, send_event)
 
     def exchange(self, place: str, value: T) -> list[T]:
-        channel, beat = self._channel, self._channel.beat
-        channel.send("place", (beat, place, value))
+        channel, sync_point = self._channel, self._channel.sync_point
+        channel.send("place", (sync_point, place, value))
         channel.send_all_records()
         channel.advance()
-        self.has_met = True
+        self.has_exchanged = True
 
         def is_complete() -> bool:
-            return channel.slowest_beat > beat or channel.most_steps > self._position.steps_begun
+            return (
+                channel.slowest_sync_point > sync_point
+                or channel.most_steps > self._position.steps_begun
+            )
 
         self._wait(is_complete, place)
-        arrivals = self._places.pop(beat, {})
+        arrivals = self._places.pop(sync_point, {})
         for rank in range(self.size):
             theirs = arrivals[rank][0] if rank in arrivals else "a training step"
-            if theirs != place and (rank in arrivals or channel.slowest_beat > beat):
+            if theirs != place and (rank in arrivals or channel.slowest_sync_point > sync_point):
                 raise RankError(
                     f"Rank {self.rank} is at {place}, but rank {rank} is at {theirs}. {_SAME_LOOPS}"
                 )
@@ -81,7 +86,7 @@ class ProcessGroup(SingleProcess):
         others = [self._gathered.pop(rank) for rank in range(1, self.size) if not self.rank]
         return [value, *others]
 
-    def lead(self, place: str, work: Callable[[], T]) -> T:
+    def broadcast(self, place: str, work: Callable[[], T]) -> T:
         return cast(T, self.exchange(place, None if self.rank else work())[0])
 
     def vote(self, has_request: bool) -> bool:
@@ -89,40 +94,41 @@ class ProcessGroup(SingleProcess):
 
         That vote has had a whole step to arrive, so this does not wait unless ranks drift apart.
         """
-        channel, beat = self._channel, self._channel.beat
+        channel, sync_point = self._channel, self._channel.sync_point
         if has_request:
-            channel.send("request", beat)
+            channel.send("request", sync_point)
         channel.advance()
-        if channel.slowest_beat < beat or channel.ending:
+        if channel.slowest_sync_point < sync_point or channel.close_reason:
             self._wait(
-                lambda: channel.slowest_beat >= beat, f"the end of step {self._position.step}"
+                lambda: channel.slowest_sync_point >= sync_point,
+                f"the end of step {self._position.step}",
             )
         if self._requests_at:
             with channel.changed:
-                self._requests_at = {at for at in self._requests_at if at >= beat - 1}
-        return beat - 1 in self._requests_at
+                self._requests_at = {at for at in self._requests_at if at >= sync_point - 1}
+        return sync_point - 1 in self._requests_at
 
-    def listen(self, topic: str, hear: Callable[[int, Any], None]) -> None:
-        self._listeners[topic] = hear
+    def listen(self, topic: str, receive: Callable[[int, Any], None]) -> None:
+        self._listeners[topic] = receive
 
-    def post(self, topic: str, value: object) -> None:
-        self._channel.send(topic, value)
+    def post(self, topic: str, value: object, *, to_all: bool = True) -> None:
+        self._channel.send(topic, value, to_all=to_all)
 
     def wait_for(self, future: Future[Any]) -> None:
-        self._channel.set_eager(self.rank > 0)  # if all were, their links would spin
+        self._channel.set_eager(self.rank > 0)  # if rank 0 were eager too, all would spin
         try:
             future.exception()
         finally:
             self._channel.set_eager(False)
 
-    def ending(self) -> str | None:
-        return self._channel.ending
+    def close_reason(self) -> str | None:
+        return self._channel.close_reason
 
     def raise_error(self) -> None:
-        if self._channel.ending is not None:
+        if self._channel.close_reason is not None:
             if self._signals.received is not None and self._signals.raised is None:
                 raise self._signals.exception()
-            raise RankError(f"Rank {self.rank} cannot go on: {self._channel.ending}")
+            raise RankError(f"Rank {self.rank} cannot go on: {self._channel.close_reason}")
 
     def leave(self, failure: str | None) -> None:
         self._is_leaving = True
@@ -130,10 +136,10 @@ class ProcessGroup(SingleProcess):
         logger.removeFilter(self._warn_once)
 
     def _queue(self, item: Draft | Event) -> None:
-        self._channel.items.append((self._channel.beat, item))
+        self._channel.items.append((self._channel.sync_point, item))
 
     def _wait(self, is_done: Callable[[], bool], place: str) -> None:
-        # At the end, rank 0 may have any amount of work of its own left.
+        # The end of the run has no deadline, since rank 0 may still have any amount of work.
         deadline = time.monotonic() + self._timeout
         with self._channel.changed:
             while not is_done():
@@ -145,10 +151,10 @@ class ProcessGroup(SingleProcess):
                     )
                 self._channel.changed.wait(_WAKE_INTERVAL)
 
-    def _hear(self, topic: str, rank: int, value: Any) -> None:
+    def _receive(self, topic: str, rank: int, value: Any) -> None:
         if topic == "place":
-            beat, place, theirs = value
-            self._places.setdefault(beat, {})[rank] = place, theirs
+            sync_point, place, theirs = value
+            self._places.setdefault(sync_point, {})[rank] = place, theirs
         elif topic == "gathered":
             self._gathered[rank] = value
         elif topic == "request":
@@ -158,15 +164,15 @@ class ProcessGroup(SingleProcess):
         elif topic in self._listeners and (rank != self.rank or topic == "ended"):
             self._listeners[topic](rank, value)
         if topic == "ended" and not self._is_leaving and not value.endswith("left the run."):
-            # Said now, because this rank may be stuck in a collective of the user's.
+            # Warn at once, because the training thread may be stuck in a user's collective.
             warn(f"on rank {self.rank}: {value}")
 
     def _warn_once(self, record: logging.LogRecord) -> bool:
-        """What every rank would say is said once, by rank 0."""
+        """A logging filter that sends each distinct warning to rank 0, which shows it once."""
         text = record.getMessage()
         is_new = text not in self._warned
         self._warned.add(text)
-        if is_new and self.rank and self._channel.ending is None:
+        if is_new and self.rank and self._channel.close_reason is None:
             self._channel.send("warning", text, to_all=False)
             return False
         return is_new

@@ -8,13 +8,13 @@ from traincore._values.draft import Draft
 from traincore._values.numbers import resolve
 
 Item = tuple[int, Draft | Event]
-"""A draft or event, with the beat in which it was made. See `Ranks` for beats."""
+"""A draft or event, with the sync point before which it was made. See `channel`."""
 
 _PHASE: Final = 3  # places in a draft
 _ENTRIES: Final = 4
 
 
-def portable(draft: Draft) -> Draft:
+def to_plain(draft: Draft) -> Draft:
     """The draft with plain numbers and no media, to be sent to rank 0."""
     step, epoch, time, phase, entries, _ = draft
     plain = [({k: resolve(v) for k, v in numbers.items()}, resolve(w)) for numbers, w in entries]
@@ -22,28 +22,32 @@ def portable(draft: Draft) -> Draft:
 
 
 class RecordMerger:
-    def __init__(self, write: Callable[[Draft], None], announce: Callable[[Event], None]) -> None:
+    """Holds the ranks' drafts until all have arrived, and merges those of one step."""
+
+    def __init__(self, write: Callable[[Draft], None], send_event: Callable[[Event], None]) -> None:
         self._write = write
-        self._announce = announce
-        self._by_beat: dict[int, dict[int, list[Draft | Event]]] = {}
+        self._send_event = send_event
+        self._by_sync_point: dict[int, dict[int, list[Draft | Event]]] = {}
 
     def add(self, rank: int, items: Iterable[Item]) -> None:
-        for beat, item in items:
-            self._by_beat.setdefault(beat, {}).setdefault(rank, []).append(item)
+        for sync_point, item in items:
+            self._by_sync_point.setdefault(sync_point, {}).setdefault(rank, []).append(item)
 
     def release(self, before: float) -> None:
-        """Pass on the beats below a number, of which every rank has sent all."""
-        for beat in sorted(beat for beat in self._by_beat if beat < before):
-            by_rank = self._by_beat.pop(beat)
+        """Pass on the items of the sync points below `before`, which every rank has sent."""
+        for sync_point in sorted(
+            sync_point for sync_point in self._by_sync_point if sync_point < before
+        ):
+            by_rank = self._by_sync_point.pop(sync_point)
             for item in _merged([by_rank[rank] for rank in sorted(by_rank)]):
                 if isinstance(item, Event):
-                    self._announce(item)
+                    self._send_event(item)
                 else:
                     self._write(item)
 
 
 def _merged(streams: list[list[Draft | Event]]) -> list[Draft | Event]:
-    """The ranks' Nth records of the same step, or of the run itself, become one."""
+    """Merge every rank's Nth `train` record into one, and likewise the Nth `run` record."""
     merged: list[Draft | Event] = []
     places: dict[tuple[str, int], int] = {}
     for stream in streams:

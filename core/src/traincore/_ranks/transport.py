@@ -14,10 +14,12 @@ import torch.distributed as dist
 
 
 class Round(NamedTuple):
+    """What one round delivered to this rank."""
+
     maxima: list[int]
     for_all: list[list[Any]]
     """Each rank's messages to everyone."""
-    for_first: list[list[Any]]
+    for_rank_zero: list[list[Any]]
     """Each rank's messages to rank 0; empty on the other ranks."""
 
 
@@ -29,6 +31,8 @@ def ranks_of_process() -> tuple[int, int]:
 
 
 class GlooTransport:
+    """Carries each round: the maxima of some numbers, and pickled messages."""
+
     def __init__(self, timeout: float) -> None:
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
         self._rank, self._size = ranks_of_process()
@@ -36,20 +40,20 @@ class GlooTransport:
         # which torch 2.6 holds while it ends the group and joins those threads.
         self._latest_work: deque[Any] = deque(maxlen=6)
 
-    def round(self, numbers: list[int], for_all: list[Any], for_first: list[Any]) -> Round:
+    def round(self, numbers: list[int], for_all: list[Any], for_rank_zero: list[Any]) -> Round:
         """A round with no messages, which most are, is one small all-reduce."""
-        public, private = (pickle.dumps(sent) if sent else b"" for sent in (for_all, for_first))
+        public, private = (pickle.dumps(sent) if sent else b"" for sent in (for_all, for_rank_zero))
         header = torch.tensor([len(public), len(private), *numbers], device="cpu")
         self._wait(self._group.allreduce(header, dist.ReduceOp.MAX))
         public_size, private_size, *maxima = header.tolist()
-        everyones = self._buffers(public_size)
-        firsts = [] if self._rank else self._buffers(private_size)
+        gathered = self._buffers(public_size)
+        rank_zeros = [] if self._rank else self._buffers(private_size)
         if public_size:
-            self._wait(self._group.allgather(everyones, _padded(public, public_size)))
+            self._wait(self._group.allgather(gathered, _padded(public, public_size)))
         if private_size:
-            outputs = [firsts] if firsts else []
+            outputs = [rank_zeros] if rank_zeros else []
             self._wait(self._group.gather(outputs, [_padded(private, private_size)]))
-        return Round(maxima, list(map(_messages, everyones)), list(map(_messages, firsts)))
+        return Round(maxima, list(map(_messages, gathered)), list(map(_messages, rank_zeros)))
 
     def close(self) -> None:
         if dist.is_initialized():  # else the user's destroy_process_group took ours with it

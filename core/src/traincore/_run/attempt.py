@@ -1,218 +1,278 @@
-"""One start of a run: putting its parts together, and taking them apart again."""
+"""One start of a run: wiring its parts together, and shutting them down in order."""
 
-from __future__ import annotations
-
-import time
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from traincore._checkpointing import snapshots
+from traincore._checkpointing.reader import CheckpointReader
 from traincore._checkpointing.restore import restore
-from traincore._checkpointing.resume_point import ResumePoint
+from traincore._checkpointing.resume_point import ResumePoint, find_resume_point
 from traincore._checkpointing.saver import Saver
+from traincore._checkpointing.snapshots import (
+    LoopState,
+    SnapshotBuilder,
+    local_snapshot,
+    saved_ranks,
+)
 from traincore._data.resumer import LoaderResumer
+from traincore._folder.provenance import script_checksum
 from traincore._loop.boundaries import Boundaries
 from traincore._loop.counter import PassCounter
 from traincore._loop.fast_forward import FastForward
 from traincore._loop.loop import Loop
+from traincore._loop.pass_settings import PassSettings
 from traincore._loop.requests import Requests
 from traincore._metrics.recorder import Recorder
-from traincore._plugins.hooks import Hooks
-from traincore._plugins.manager import Plugin
+from traincore._plugins.control import BoundHooks
+from traincore._plugins.manager import PluginManager
 from traincore._ranks.base import SingleProcess
 from traincore._ranks.group import END, ProcessGroup
+from traincore._resume_check.check import ResumeCheck
 from traincore._run.outputs import RankZeroOutputs
 from traincore._run.settings import Settings
 from traincore._run.shutdown import Shutdown
 from traincore._signals import SignalHandler
 from traincore._state.registry import StateRegistry
-from traincore._types.checkpoints import Checkpoint, Snapshot
-from traincore._types.events import Alert, CheckpointSaved, Outcome
-from traincore._types.position import Position, ProgressWatch
-from traincore._utils.messages import describe, redact
+from traincore._state.trees import has_shards, meshes_in
+from traincore._types.errors import StateError
+from traincore._types.events import Alert, Outcome
+from traincore._types.position import Position
+from traincore._utils.messages import describe, redact, warn
 
-if TYPE_CHECKING:
-    from traincore._run.run import Run
+_START = "the start of the run"
 
 
 class Attempt:
+    """Everything that lives from entering a `Run` to leaving it."""
+
     loop: Loop
-    saver: Saver
     run_id: str
 
-    def __init__(self, run: Run, settings: Settings, registry: StateRegistry) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        plugins: PluginManager,
+        hooks: BoundHooks,
+        registry: StateRegistry,
+    ) -> None:
         self.position = Position()
         self.requests = Requests()
         self.registry = registry
-        self.origin: ResumePoint | None = None
+        self.resumed: ResumePoint | None = None
         self.outcome: Outcome | None = None
-        self.store = Hooks([settings.store]) if settings.store else None
-        self._controls = [plugin for plugin in settings.plugins if plugin.is_in("control")]
-        self._hooks = Hooks(self._controls)
-        self._started: list[Hooks] | None = None
-        self._run = run
         self._settings = settings
-        self._signals = SignalHandler(settings.grace, self.requests.attend)
+        self._plugins = plugins
+        self._hooks = hooks
+        self._signals = SignalHandler(settings.grace, self.requests.mark_due)
         self._ranks = SingleProcess()
+        self._saver: Saver | None = None
         self._outputs: RankZeroOutputs | None = None
+        self._only_evaluated = False
         self._held = ExitStack()
 
-    def open(self) -> None:
-        """Everything that can be refused is, before anything on disk changes."""
-        if self._run.world_size > 1:
+    def open(self, world_size: int, batch_outputs: dict[str, Any]) -> None:
+        """Restore the state and start to write. Whatever is refused changes nothing on disk."""
+        if world_size > 1:
             self._ranks = ProcessGroup(self.position, self._signals, self._settings.rank_timeout)
         try:
-            self._open(self._ranks)
+            if self._ranks.rank == 0:
+                self._outputs = RankZeroOutputs(
+                    self._settings, self._plugins, self.position, self._held
+                )
+            self._resume()
+            self._check_state_can_be_saved()
+            self._ranks.exchange(_START, None)
+            self._signals.install()
+            self._held.callback(self._signals.uninstall)
+            self._open_outputs()
+            self._build_loop(batch_outputs)
         except BaseException as error:
             with self._held:
                 self._ranks.leave(describe(error))
             raise
 
-    def start_plugins(self) -> None:
-        self._started = []
-        for plugin in list(self._controls):
-            self._start(plugin)
-
-    def add_control(self, plugin: Plugin) -> None:
-        self._controls.append(plugin)
-        self._hooks.add(plugin)
-        self._start(plugin)
-
     def alert(self, text: str) -> None:
         if self._outputs is None:
             self._ranks.post("alert", redact(text))
         else:
-            self._outputs.dispatcher.announce(
-                Alert(text=redact(text), **self._here()), at_once=True
-            )
+            self._outputs.send_event(Alert, text=redact(text))
 
     def close(self, error: BaseException | None) -> None:
-        signals, ending = self._signals, Shutdown(error, self._signals)
-        outcome = partial(self._outcome, ending)
+        """Close every part, whichever of them raises. `error` is what ended the script."""
+        signals, shutdown = self._signals, Shutdown(error, self._signals)
+        outcome, outputs = partial(self._outcome, shutdown), self._outputs
         with self._held, signals.shielded():
             is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
             if is_clean:
-                ending.attempt(self.loop.finish)
-            elif self.origin is not None and not self.position.steps_begun:
-                ending.explain_empty_pass()
+                shutdown.call(self._finish_loop)
+            ending = self._how_it_ended(shutdown)
             self.loop.release()
             is_together = is_clean or self.loop.boundaries.is_leaving_together
-            if not is_together:
-                self._leave_ranks(ending)  # first, for the others may wait in a collective
-            if not signals.hurried and (is_together or self._outputs):
-                ending.attempt(self.saver.finish)
-            for hooks in self._started or ():
-                ending.attempt(partial(hooks.on_run_end, run=self._run, outcome=outcome()))
             if is_together:
-                if ending.error is None:
-                    ending.attempt(partial(self._ranks.exchange, END, None))
-                self._leave_ranks(ending)
-            if self._outputs is not None:
+                self.loop.resume_check.flush()
+            else:
+                self._leave_ranks(shutdown)  # first, because the others may wait in a collective
+            if self._saver is not None and not signals.hurried and (is_together or outputs):
+                shutdown.call(self.loop.boundaries.wait_for_commit)
+                shutdown.call(self._saver.close)
+            for call in self._hooks.end_run(outcome):
+                shutdown.call(call)
+            if is_together:
+                if shutdown.error is None:
+                    shutdown.call(partial(self._ranks.exchange, END, None))
+                self._leave_ranks(shutdown)
+            if outputs is not None:
+                if self._only_evaluated:
+                    ending["evaluated_until"] = outputs.dispatcher.last_number
                 timeout = 0 if signals.hurried else self._settings.close_timeout
-                self._outputs.close(ending, outcome, timeout)
+                outputs.close(shutdown, outcome, timeout, **ending)
             self.outcome = outcome()
-            if self._outputs is not None:
-                ending.attempt(self._outputs.raise_errors)
-        if (replacement := ending.to_raise()) is not None:
+            if outputs is not None:
+                shutdown.call(outputs.raise_errors)
+        if (replacement := shutdown.to_raise()) is not None:
             raise replacement
 
-    def _open(self, ranks: SingleProcess) -> None:
-        settings, position = self._settings, self.position
-        if ranks.rank == 0:
-            self._outputs = RankZeroOutputs(settings, self.store, self._held)
-        outputs = self._outputs
-        earlier = outputs.earlier if outputs else None
-        self.origin = restore(settings, self.store, self.registry, ranks, earlier)
-        if self.origin is not None:
-            position.step, position.epoch = self.origin.snapshot.step, self.origin.snapshot.epoch
-        if self.store is not None:
-            trial = snapshots.trial_snapshot(self.registry, position, settings.hparams)
-            snapshots.check_shards(trial, settings, ranks)
-            self.store.check_snapshot(snapshot=trial)
-        ranks.exchange("the start of the run", None)
-        self._signals.install()
-        self._held.callback(self._signals.uninstall)
-        if outputs is not None:
-            outputs.open(self.origin, ranks.size, ProgressWatch(position), self.requests.attend)
-            ranks.connect(outputs.dispatcher.write, outputs.dispatcher.announce)
-            ranks.listen("alert", lambda rank, text: self.alert(f"rank {rank}: {text}"))
-        self._assemble_loop(ranks)
-        self.run_id = ranks.lead(
-            "the start of the run", lambda: outputs.register.run_id if outputs else ""
-        )
+    # Opening
 
-    def _assemble_loop(self, ranks: SingleProcess) -> None:
-        run, origin, requests, registry = self._run, self.origin, self.requests, self.registry
-        hooks, position, signals = self._hooks, self.position, self._signals
-        self.saver = Saver(
-            self.store,
-            self._settings.folder,
-            ranks,
-            newest=origin.checkpoint if origin else None,
-            take_snapshot=self._take_snapshot,
-            on_commit=self._announce_commit,
-            on_done=requests.attend,
-            on_collected=lambda saved: hooks.on_checkpoint_saved(run=run, checkpoint=saved),
-        )
+    def _resume(self) -> None:
+        settings, ranks = self._settings, self._ranks
+        earlier = self._outputs.earlier if self._outputs else None
+        attempts = ranks.broadcast(_START, lambda: earlier.attempts if earlier else None)
+        reader = None
+        if self._plugins.store is not None:
+            meshes = meshes_in(self.registry.state)
+            reader = CheckpointReader(self._plugins.store_hooks, ranks, meshes)
+        point = find_resume_point(settings.folder, settings.resume, reader, attempts)
+        if point is not None:
+            self.resumed = restore(point, self.registry, ranks, settings.hparams)
+            self.position.step, self.position.epoch = point.snapshot.step, point.snapshot.epoch
+        elif earlier is not None and settings.resume != "restart":
+            warn(
+                f"no checkpoint to resume from in {settings.folder}, so the run starts again from "
+                "step 1. The earlier records stay in its history folder."
+            )
+
+    def _check_state_can_be_saved(self) -> None:
+        if (store := self._plugins.store) is None:
+            return
+        loop = LoopState(step=self.position.step, epoch=self.position.epoch, metrics={}, saved={})
+        trial = local_snapshot(self.registry, loop, self._settings.hparams)
+        if self._ranks.size > 1 and has_shards(trial.state) and "save_shards" not in store.hooks:
+            raise StateError(
+                f"The state is sharded, and the store {store.name!r} has no save_shards. "
+                "Use the store 'checkpoint'."
+            )
+        self._plugins.store_hooks.check_snapshot(snapshot=trial)
+
+    def _open_outputs(self) -> None:
+        if (outputs := self._outputs) is not None:
+            outputs.open(self.resumed, self._ranks.size, self.requests.mark_due)
+            self._ranks.connect(outputs.dispatcher.write, outputs.dispatcher.send_event)
+            self._ranks.listen("alert", lambda rank, text: self.alert(f"rank {rank}: {text}"))
+
+    def _build_loop(self, batch_outputs: dict[str, Any]) -> None:
+        position, requests, registry = self.position, self.requests, self.registry
+        ranks, resumed, outputs = self._ranks, self.resumed, self._outputs
+        check = ResumeCheck(position, registry, ranks, outputs.verifier if outputs else None)
+        self.run_id, attempt, redone_steps = ranks.broadcast(_START, self._facts_of_rank_zero)
+        check.expect(redone_steps)
+        if self._plugins.store is not None:
+            builder = SnapshotBuilder(
+                registry=registry,
+                ranks=ranks,
+                run_id=self.run_id,
+                attempt=attempt,
+                hparams=self._settings.hparams,
+                dispatcher=outputs.dispatcher if outputs else None,
+            )
+            store, folder = self._plugins.store_hooks, self._settings.folder
+            newest = resumed.checkpoint if resumed else None
+            self._saver = Saver(store, folder, builder, position, newest)
         recorder = Recorder(position, ranks)
-        fast_forward = (
-            FastForward(origin.snapshot, registry, recorder, requests) if origin else None
-        )
+        fast_forward = FastForward(resumed, registry, recorder, requests) if resumed else None
         loaders = LoaderResumer(
             registry,
-            signals,
+            self._signals,
             fast_forward.saved["loaders"] if fast_forward else None,
-            is_saved=bool(self.store),
+            is_saved=self._saver is not None,
         )
-        if origin is not None:
-            loaders.note_ranks(snapshots.saved_ranks(origin.snapshot), ranks.size)
+        if resumed is not None:
+            loaders.note_ranks(saved_ranks(resumed.snapshot), ranks.size)
         boundaries = Boundaries(
-            run, hooks, position, requests, signals, self.saver, ranks, self._raise_errors
+            hooks=self._hooks,
+            position=position,
+            requests=requests,
+            signals=self._signals,
+            saver=self._saver,
+            ranks=ranks,
+            max_steps=self._settings.max_steps,
+            raise_background_errors=self._raise_errors,
         )
-        counter = PassCounter(position, registry, fast_forward, boundaries.stop_if_asked)
         self.loop = Loop(
-            run, hooks, position, requests, recorder, registry, loaders, boundaries, counter, ranks
+            hooks=self._hooks,
+            outputs=batch_outputs,
+            position=position,
+            requests=requests,
+            recorder=recorder,
+            registry=registry,
+            loaders=loaders,
+            boundaries=boundaries,
+            counter=PassCounter(position, registry, fast_forward, boundaries.stop_if_asked),
+            pass_settings=PassSettings(resumed),
+            resume_check=check,
+            ranks=ranks,
         )
+        if outputs is not None and resumed is not None:
+            after_first_step = partial(outputs.run_file.set_hparams, self._settings.hparams)
+            self.loop.timers.add(after_first_step, step=0)
 
-    def _start(self, plugin: Plugin) -> None:
-        if self._started is not None:
-            hooks = Hooks([plugin])
-            hooks.on_run_start(run=self._run)
-            self._started.append(hooks)
+    def _facts_of_rank_zero(self) -> tuple[str, int, list[int]]:
+        """The run's id, the attempt's number, and the steps with which to check the resume."""
+        outputs, resumed, steps = self._outputs, self.resumed, []
+        assert outputs is not None
+        if resumed is not None:
+            is_comparable = resumed.is_own and saved_ranks(resumed.snapshot) == self._ranks.size
+            attempt = resumed.attempt if is_comparable else None
+            steps = outputs.verifier.expect(attempt, resumed.snapshot.step)
+        return outputs.run_file.run_id, outputs.run_file.attempt, steps
 
-    def _take_snapshot(self, ends_epoch: bool) -> Snapshot:
-        snapshot = snapshots.take_snapshot(self.loop, self._ranks, ends_epoch=ends_epoch)
-        if (outputs := self._outputs) is None:
-            return snapshot
-        history = {
-            "attempt": outputs.register.attempt,
-            "last_record": outputs.dispatcher.last_number,
-        }
-        internal = {**snapshot.internal, **history}
-        return replace(
-            snapshot, internal=internal, wait_for_history=outputs.dispatcher.sync().result
-        )
-
-    def _announce_commit(self, checkpoint: Checkpoint) -> None:
-        assert self._outputs is not None
-        event = CheckpointSaved(checkpoint=checkpoint, **self._here())
-        self._outputs.dispatcher.announce(event, at_once=True)
+    # Running and closing
 
     def _raise_errors(self) -> None:
         self._ranks.raise_error()
         if self._outputs is not None:
             self._outputs.raise_errors()
 
-    def _leave_ranks(self, ending: Shutdown) -> None:
-        if cause := self._ranks.ending():
-            ending.explain(cause)
+    def _finish_loop(self) -> None:
+        if (drafts := self.loop.finish()) is not None:
+            self._only_evaluated = True
+            earlier = self._outputs.evaluations if self._outputs else None
+            for draft in earlier.new_among(drafts) if earlier else drafts:
+                self._ranks.write(draft)
+
+    def _how_it_ended(self, shutdown: Shutdown) -> dict[str, Any]:
+        """The arguments of `RunFileWriter.end`, besides the outcome."""
+        ending: dict[str, Any] = {"has_trained": self.loop.counter.fast_forward is None}
+        is_at_resume = self.resumed is not None and not self.position.steps_begun
+        if is_at_resume and self.loop.has_run_empty_pass and shutdown.blame_empty_pass():
+            ending["failed_in_empty_pass"] = script_checksum()
+        return ending
+
+    def _leave_ranks(self, shutdown: Shutdown) -> None:
+        if cause := self._ranks.close_reason():
+            shutdown.blame_rank(cause)
         with suppress(RuntimeError):
-            self._ranks.leave(None if ending.error is None else describe(ending.error))
+            self._ranks.leave(None if shutdown.error is None else describe(shutdown.error))
 
-    def _outcome(self, ending: Shutdown) -> Outcome:
-        return ending.outcome(self.position, self.requests.stop, self.saver)
-
-    def _here(self) -> dict[str, Any]:
-        return {"step": self.position.step, "epoch": self.position.epoch, "time": time.time()}
+    def _outcome(self, shutdown: Shutdown) -> Outcome:
+        status, reason, traceback = shutdown.status(self.requests.stop)
+        return Outcome(
+            status,
+            step=self.position.step,
+            epoch=self.position.epoch,
+            reason=reason,
+            traceback=traceback,
+            checkpoint=self._saver.newest if self._saver else None,
+            best=self._saver.best if self._saver else None,
+            resume_check=self._outputs.resume_check if self._outputs else None,
+        )

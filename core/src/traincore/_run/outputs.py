@@ -1,84 +1,162 @@
-"""All that rank 0 alone keeps in the run's folder: the lock, `run.json`, the journal and sinks."""
+"""What only rank 0 writes in the run's folder: the lock, `run.json`, the journal and the sinks."""
 
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
 from traincore._checkpointing.resume_point import ResumePoint
 from traincore._folder.run_file import RUN_FILE, RunInfo, lock_run, read_run_file
 from traincore._history.sink_info import SinkInfo
 from traincore._history.writer import JournalWriter
-from traincore._plugins.hooks import Hooks
+from traincore._plugins.manager import PluginManager
+from traincore._resume_check.verifier import Verdict, Verifier
+from traincore._run.evaluations import EarlierEvaluations
 from traincore._run.run_file_writer import RunFileWriter
 from traincore._run.settings import Settings
 from traincore._run.shutdown import Shutdown
 from traincore._sinks.dispatcher import RecordDispatcher
 from traincore._sinks.group import SINKS_FOLDER, SinkGroup
-from traincore._types.errors import ConfigError
-from traincore._types.events import Event, Outcome
+from traincore._types.errors import ConfigError, HistoryError
+from traincore._types.events import Event, Outcome, ResumeChecked
+from traincore._types.position import Position, ProgressWatch
 
 
 class RankZeroOutputs:
-    register: RunFileWriter
-    dispatcher: RecordDispatcher
+    """Opens and closes the folder's writers in order, with the store between them."""
 
-    def __init__(self, settings: Settings, store: Hooks | None, held: ExitStack) -> None:
+    run_file: RunFileWriter
+    dispatcher: RecordDispatcher
+    verifier: Verifier
+
+    def __init__(
+        self, settings: Settings, plugins: PluginManager, position: Position, held: ExitStack
+    ) -> None:
         """Lock the folder if it holds a run, and change nothing. `held` gets the lock."""
+        self.resume_check: str | None = None
+        self.evaluations: EarlierEvaluations | None = None
         self._settings = settings
-        self._store = store or Hooks()
+        self._plugins = plugins
+        self._store = plugins.store_hooks if plugins.store else None
+        self._position = position
         self._held = held
-        self._store.prepare_folder(folder=settings.folder)
+        if self._store is not None:
+            self._store.prepare_folder(folder=settings.folder)
         if (settings.folder / RUN_FILE).exists():
             held.enter_context(lock_run(settings.folder))
         self.earlier: RunInfo | None = read_run_file(settings.folder)
 
     def open(
-        self,
-        origin: ResumePoint | None,
-        world_size: int,
-        progress: Callable[[], Event | None],
-        on_error: Callable[[], None],
+        self, resumed: ResumePoint | None, world_size: int, on_error: Callable[[], None]
     ) -> None:
-        settings, folder = self._settings, self._settings.folder
-        inherits = origin.history(folder) if origin else []
+        """Start to write. `on_error` is called, on any thread, when `raise_errors` has news."""
+        settings, folder, plugins = self._settings, self._settings.folder, self._plugins
+        if resumed is not None and resumed.is_own:
+            attempts = self.earlier.attempts if self.earlier else []
+            self.evaluations = EarlierEvaluations(folder, resumed, attempts)
+        inherits = self.evaluations.inherits if self.evaluations else []
+        is_restart = settings.resume == "restart" and self._has_checkpoints_to_set_aside()
         if self.earlier is None:
             self._claim_new_folder()
-        self.register = RunFileWriter(folder, self.earlier, origin)
-        self.register.start(settings, world_size)
-        self._store.open_store(folder=folder, damaged=origin.damaged if origin else ())
+        self.run_file = RunFileWriter(folder, self.earlier, resumed)
+        self.run_file.start(
+            settings.hparams,
+            plugins.store.name if plugins.store else None,
+            plugins=[plugin.name for plugin in plugins.named],
+            world_size=world_size,
+            **({"restarted": True} if settings.resume == "restart" else {}),
+        )
+        if self._store is not None:
+            if is_restart:
+                self._store.set_aside_checkpoints(folder=folder)
+            self._store.open_store(folder=folder, damaged=resumed.damaged if resumed else ())
         try:
-            journal = JournalWriter(folder, self.register.attempt, inherits)
+            journal = JournalWriter(folder, self.run_file.attempt, inherits)
         except BaseException:
-            self._store.close_store(outcome=Outcome("failed"), timeout=0)
+            if self._store is not None:
+                self._store.close_store(outcome=Outcome("failed"), timeout=0)
             raise
         info = SinkInfo(
-            run_id=self.register.run_id,
+            run_id=self.run_file.run_id,
             run_folder=folder,
             folder=folder / SINKS_FOLDER,
             hparams=settings.hparams,
-            attempt=self.register.attempt,
-            resumed_from=origin.checkpoint if origin else None,
+            attempt=self.run_file.attempt,
+            resumed_from=resumed.checkpoint if resumed else None,
             max_steps=settings.max_steps,
             cut=inherits[-1].last if inherits else 0,
         )
-        self._sinks = SinkGroup(settings.plugins, info, on_error)
+        self._sinks = SinkGroup(plugins, info, on_error)
+        on_tick = partial(self._on_tick, ProgressWatch(self._position))
         self.dispatcher = RecordDispatcher(
-            journal, self._sinks, last_number=info.cut, progress=progress, on_error=on_error
+            journal, self._sinks, last_number=info.cut, progress=on_tick, on_error=on_error
         )
+        self.verifier = Verifier(folder, self.run_file.attempt, self._report_verdict)
+
+    def send_event(self, kind: Callable[..., Event], **fields: Any) -> None:
+        """Tell every sink at once, from any thread."""
+        step, epoch = self._position.step, self._position.epoch
+        event = kind(step=step, epoch=epoch, time=time.time(), **fields)
+        self.dispatcher.send_event(event, at_once=True)
 
     def raise_errors(self) -> None:
         self.dispatcher.raise_error()
         if self._settings.strict:
             self._sinks.raise_errors()
 
-    def close(self, ending: Shutdown, outcome: Callable[[], Outcome], timeout: float) -> None:
-        """The outcome is asked for anew at each stage, since a stage that fails changes it."""
-        ending.attempt(self.dispatcher.close)
-        ending.attempt(self.dispatcher.raise_error)
-        ending.attempt(lambda: self.register.end(outcome()))
+    def close(
+        self, shutdown: Shutdown, outcome: Callable[[], Outcome], timeout: float, **ending: Any
+    ) -> None:
+        """`outcome` is called anew at each stage, since a stage that fails changes it."""
+        shutdown.call(self.verifier.close)
+        if not self._position.steps_begun:
+            shutdown.call(self._keep_earlier_evaluations)
+        shutdown.call(self.dispatcher.close)
+        shutdown.call(self.dispatcher.raise_error)
+        shutdown.call(lambda: self.run_file.end(outcome(), **ending))
         self._sinks.begin_closing(outcome(), timeout)
-        ending.attempt(partial(self._store.close_store, outcome=outcome(), timeout=timeout))
-        ending.attempt(self._sinks.wait)
+        if self._store is not None:
+            shutdown.call(partial(self._store.close_store, outcome=outcome(), timeout=timeout))
+        shutdown.call(self._sinks.wait)
+
+    def _on_tick(self, progress: ProgressWatch) -> Event | None:
+        self.run_file.note_step(self._position.finished_step)
+        return progress()
+
+    def _report_verdict(self, verdict: Verdict) -> None:
+        if verdict.result != (self.resume_check or "unchecked"):
+            with suppress(HistoryError):  # the attempt's end writes it again, or fails
+                self.run_file.update({"resume_check": verdict.result})
+        self.resume_check = verdict.result
+        if verdict.is_final:
+            facts = {"steps": verdict.steps, "has_rounding": verdict.has_rounding}
+            self.send_event(ResumeChecked, result=verdict.result, **facts)
+
+    def _keep_earlier_evaluations(self) -> None:
+        if self.evaluations is not None:
+            self.dispatcher.sync().result()
+            for draft in self.evaluations.not_repeated_by(self.run_file.attempt):
+                self.dispatcher.write(draft)
+
+    def _has_checkpoints_to_set_aside(self) -> bool:
+        """Raises `ConfigError` if a restart would leave checkpoints for a later start to resume."""
+        store, folder = self._plugins.store, self._settings.folder
+        if store is None:
+            if self.earlier is not None and self.earlier.store is not None:
+                raise ConfigError(
+                    f'resume="restart" needs the store {self.earlier.store!r}, to move the '
+                    f"checkpoints in {folder} aside. Turn it on, or choose another folder."
+                )
+            return False
+        if "set_aside_checkpoints" in store.hooks:
+            return True
+        if self._plugins.store_hooks.list_checkpoints(folder=folder):
+            raise ConfigError(
+                f'The store {store.name!r} cannot move checkpoints aside, as resume="restart" '
+                f"needs. Move them out of {folder} yourself, or choose another folder."
+            )
+        return False
 
     def _claim_new_folder(self) -> None:
         folder = self._settings.folder

@@ -1,33 +1,33 @@
 """`Run`: all that a training loop sees of traincore."""
 
 import math
-import operator
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType, TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
+
+import pluggy
 
 from traincore._data.bars import inside_any_bar
 from traincore._data.groups import length_of
 from traincore._folder.command import without_secrets
-from traincore._folder.hparams import plain_hparams
-from traincore._loop.loop import Loop
-from traincore._loop.timers import Timer
-from traincore._plugins.hooks import function_plugin
-from traincore._plugins.loader import PluginChoice, load_plugins, validate
+from traincore._loop.loop import Loop, StepCount
+from traincore._plugins.control import BoundHooks
+from traincore._plugins.functions import function_plugin
+from traincore._plugins.loader import PluginChoice, check_one_store, load_plugins, validate
 from traincore._ranks.transport import ranks_of_process
 from traincore._run.attempt import Attempt
-from traincore._run.settings import Settings
+from traincore._run.settings import Settings, check_count, check_seconds
 from traincore._state import generators
 from traincore._state.registry import StateRegistry
 from traincore._types.checkpoints import Checkpoint
 from traincore._types.errors import ConfigError
 from traincore._types.events import Outcome
-from traincore._utils.messages import keep_environment_secrets
+from traincore._types.names import is_evaluation
+from traincore._utils.messages import keep_environment_secrets, warn
 from traincore._values.numbers import check_name
 
 T = TypeVar("T")
@@ -40,13 +40,16 @@ class Run:
     Args:
         folder: Where the logs and checkpoints go.
         state: What to save and restore in place, by name: objects with `state_dict` and
-            `load_state_dict`, random generators, and plain dicts.
+            `load_state_dict`, tensors, random generators, and plain dicts.
         hparams: A mapping, dataclass or `argparse.Namespace` that describes the run.
-        plugins: A list of names and instances, or a mapping of name to options. By default,
-            those of `console`, `csv` and `checkpoint` that are installed.
+        plugins: A list of names and instances, or a mapping of name to options. It replaces the
+            default: those of `console`, `csv` and `checkpoint` that are installed.
+        extra_plugins: The same, but added to those. `False` in place of options turns one off.
         config: A TOML file with a `[plugins.NAME]` table of options for any plugin.
-        resume: `"auto"`, `"never"`, `"must"`, or the path of a checkpoint to start from while the
-            folder has none of its own.
+        resume: `"auto"`, `"never"`, `"must"`, `"restart"`, or the path of a checkpoint to start
+            from while the folder has none of its own.
+        on_change: What a resume does if the script has changed a setting that the checkpoint
+            holds, such as a learning rate: `"warn"`, `"error"` or `"apply"`.
         max_steps: Ends the loops after this step.
         grace: Seconds to wait for a boundary after a signal.
         close_timeout: Seconds that the sinks get, together, to finish.
@@ -62,8 +65,10 @@ class Run:
         state: Mapping[str, object] | None = None,
         hparams: object = None,
         plugins: PluginChoice = None,
+        extra_plugins: PluginChoice = None,
         config: str | os.PathLike[str] | None = None,
         resume: str | os.PathLike[str] = "auto",
+        on_change: Literal["warn", "error", "apply"] = "warn",
         max_steps: int | None = None,
         grace: float = 20,
         close_timeout: float = 30,
@@ -74,25 +79,32 @@ class Run:
         self._rank, self._world_size = (0, 1) if local else ranks_of_process()
         keep_environment_secrets()
         without_secrets(sys.argv)  # learns them, for the hparams that repeat them
+        arguments = {
+            "folder": folder,
+            "resume": resume,
+            "on_change": on_change,
+            "max_steps": max_steps,
+            "grace": grace,
+            "close_timeout": close_timeout,
+            "rank_timeout": rank_timeout,
+            "strict": strict,
+        }
         with generators.undisturbed():  # importing a vendor's SDK may draw from them
-            self._settings = Settings(
-                folder=Path(_path("folder", folder)).expanduser().absolute(),
-                resume=_path("resume", resume),
-                max_steps=None if max_steps is None else _count("max_steps", max_steps, 0),
-                grace=_seconds("grace", grace),
-                close_timeout=_seconds("close_timeout", close_timeout),
-                rank_timeout=_seconds("rank_timeout", rank_timeout),
-                strict=strict,
-                plugins=load_plugins(plugins, config),
-                hparams=plain_hparams(hparams),  # after the plugins, whose secrets it may repeat
-            )
-            for plugin in self._settings.plugins:
-                if self._rank == 0 or not plugin.is_in("sink"):
+            self._plugins = manager = load_plugins(plugins, config, extra_plugins)
+            manager.hook.configure_run(arguments=arguments, plugin_manager=manager)
+            check_one_store(manager)
+            # After the plugins, because the hparams may repeat their secrets.
+            self._settings = Settings.checked(arguments, hparams)
+            for plugin in manager.named:
+                if self._rank == 0 or not plugin.is_sink:
                     validate(plugin)
         self.outputs: dict[str, Any] = {}
         """Named values of the current batch, for plugins to read. Emptied after each batch."""
-        registry = StateRegistry({} if state is None else state, self._settings.plugins)
-        self._attempt = Attempt(self, self._settings, registry)
+        registry = StateRegistry({} if state is None else state, manager.named)
+        turns_all_off = plugins is not None and not plugins
+        self._expects_store = not (turns_all_off or manager.is_blocked("checkpoint"))
+        self._hooks = BoundHooks(manager, self)
+        self._attempt = Attempt(self._settings, manager, self._hooks, registry)
         self._position = self._attempt.position
         self._requests = self._attempt.requests
         self._open_loop: Loop | None = None
@@ -102,10 +114,11 @@ class Run:
             raise ConfigError(
                 "A Run can be entered once. Make a new one to go on with this folder."
             )
-        self._attempt.open()
+        self._attempt.open(self._world_size, self.outputs)
         self._open_loop = self._attempt.loop
         try:
-            self._attempt.start_plugins()
+            self._warn_if_state_is_not_saved()
+            self._hooks.start_run()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
@@ -128,18 +141,26 @@ class Run:
     # The loop
 
     def epochs(self, count: int) -> Iterator[int]:
-        """Like `range(count)`, less the epochs that are finished."""
-        return self._loop().epochs(_count("The number of epochs", count, 0))
+        """Like `range(count)`, but skips the epochs finished before a resume."""
+        return self._loop().epochs(check_count("The number of epochs", count, 0))
+
+    def steps(self, count: int) -> Iterator[int]:
+        """Like `range(count)`, with one step for each index, but skips those done before a resume.
+
+        It is a training pass with no loader. A finished run that is given a larger count trains on.
+        """
+        count = check_count("The number of steps", count, 0)
+        return self._loop().train(StepCount(count), 1, count or None)
 
     def train(
         self, loader: Iterable[T], *, accumulate: int = 1, length: int | None = None
     ) -> Iterator[T]:
-        """Yield the batches of one training pass, less those that are done.
+        """Yield the batches of one training pass, but skip those done before a resume.
 
         Each `accumulate` batches make a step. `length` stands in for a missing or untrue
         `len(loader)`; it does not cut the pass short.
         """
-        accumulate = _count("accumulate", accumulate, 1)
+        accumulate = check_count("accumulate", accumulate, 1)
         loop, length = self._loop(), _length(loader, length)
         return inside_any_bar(loader, lambda bare: loop.train(bare, accumulate, length))
 
@@ -156,7 +177,7 @@ class Run:
         Every rank enters it, even with no batches, unless it is `local` to this one.
         """
         check_name(name, "An evaluation's name")
-        if name in ("train", "epoch", "run") or "/" in name:
+        if not is_evaluation(name) or "/" in name:
             raise ConfigError(
                 f"An evaluation cannot be named {name!r}. Choose a name with no slash, other than "
                 "train, epoch and run, such as 'test' or 'train_set'."
@@ -167,7 +188,7 @@ class Run:
     def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
         """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now."""
         loop = self._open_loop
-        if loop is None or loop.nesting.has_left_frames:  # else a step is spared the call
+        if loop is None or loop.nesting.has_left_frames:  # otherwise skip the call, for speed
             loop = self._loop()
         loop.recorder.log(values, weight)
 
@@ -177,10 +198,10 @@ class Run:
         It takes, by name, any of the hook's arguments. `every` counts epochs for the epoch's
         hooks, and steps for the others.
         """
-        every = _count("every", every, 1)
+        every = check_count("every", every, 1)
 
         def register(function: Function) -> Function:
-            self._attempt.add_control(function_plugin(event, function, every))
+            self._hooks.add(function_plugin(event, function, every))
             return function
 
         return register
@@ -199,9 +220,11 @@ class Run:
         """
         if not callable(function) or (at_step is None and after_seconds is None):
             raise ConfigError("call_later takes a function, and at_step, after_seconds or both.")
-        step = math.inf if at_step is None else _count("at_step", at_step, 0)
-        seconds = math.inf if after_seconds is None else _seconds("after_seconds", after_seconds)
-        self._loop().timers.add(Timer(function, step, time.monotonic() + seconds))
+        step = math.inf if at_step is None else check_count("at_step", at_step, 0)
+        seconds = (
+            math.inf if after_seconds is None else check_seconds("after_seconds", after_seconds)
+        )
+        self._loop().timers.add(function, step, time.monotonic() + seconds)
 
     # Requests
 
@@ -224,7 +247,7 @@ class Run:
             self.cancel_checkpoint()
         if self._requests.stop is None:
             self._requests.stop = str(reason)
-        self._requests.attend()
+        self._requests.mark_due()
 
     def alert(self, text: str) -> None:
         """Tell every sink at once. Unlike the rest of `Run`, this is safe from any thread."""
@@ -238,15 +261,17 @@ class Run:
         """Add an entry to the state after the run was entered, and restore it on a resume."""
         fast_forward = self._loop().counter.fast_forward
         if self._attempt.registry.add(name, thing) and fast_forward is not None:
-            fast_forward.cover(name)
+            fast_forward.include_entry(name)
+        self._warn_if_state_is_not_saved()
         return thing
 
     def checkpoints(self) -> list[Checkpoint]:
         """Wait for any pending commit, and return this run's checkpoints, oldest first."""
+        if self._plugins.store is None:
+            return []
         if self._open_loop is not None:
-            self._attempt.saver.wait()
-        store = self._attempt.store
-        return list((store.list_checkpoints(folder=self.folder) if store else None) or ())
+            self._open_loop.boundaries.wait_for_commit()
+        return list(self._plugins.store_hooks.list_checkpoints(folder=self.folder) or ())
 
     # Where the run stands
 
@@ -257,6 +282,7 @@ class Run:
 
     @property
     def epoch(self) -> int:
+        """The current epoch, counted from 0."""
         return self._position.epoch
 
     @property
@@ -293,7 +319,8 @@ class Run:
 
     @property
     def resumed(self) -> bool:
-        return self._attempt.origin is not None
+        """Whether this attempt went on from a checkpoint."""
+        return self._attempt.resumed is not None
 
     @property
     def repeating(self) -> bool:
@@ -307,10 +334,12 @@ class Run:
 
     @property
     def rank(self) -> int:
+        """This process's rank, or 0 if it runs alone."""
         return self._rank
 
     @property
     def world_size(self) -> int:
+        """How many ranks the run has."""
         return self._world_size
 
     # What the run was given
@@ -324,6 +353,7 @@ class Run:
 
     @property
     def folder(self) -> Path:
+        """The run's folder, as an absolute path."""
         return self._settings.folder
 
     @property
@@ -333,23 +363,39 @@ class Run:
 
     @property
     def max_steps(self) -> int | None:
+        """The step after which the loops end, if any."""
         return self._settings.max_steps
 
     @property
     def state(self) -> Mapping[str, Any]:
+        """The objects that are saved and restored, by name."""
         return MappingProxyType(self._attempt.registry.state)
 
     @property
     def plugins(self) -> Mapping[str, Any]:
         """The plugins that are on, by name."""
-        return {plugin.name: plugin.instance for plugin in self._settings.plugins}
+        return {plugin.name: plugin.instance for plugin in self._plugins.named}
+
+    @property
+    def plugin_manager(self) -> pluggy.PluginManager:
+        """The one manager through which every hook of this run is called."""
+        return self._plugins
+
+    def _warn_if_state_is_not_saved(self) -> None:
+        if self._expects_store and self.state and self._plugins.store is None:
+            self._expects_store = False
+            warn(
+                "this run has state, but no plugin that stores checkpoints, so it cannot resume. "
+                "plugins= replaces the default plugins, and extra_plugins= adds to them. "
+                'If you want no checkpoints, say so with {"checkpoint": False} in either.'
+            )
 
     def _loop(self) -> Loop:
         loop = self._open_loop
         if loop is None:
             raise _not_open()
         if loop.nesting.has_left_frames:
-            loop.nesting.settle()
+            loop.nesting.end_left_frames()
         return loop
 
 
@@ -357,29 +403,7 @@ def _not_open() -> ConfigError:
     return ConfigError("This run is not open. Use it inside `with traincore.Run(...) as run:`.")
 
 
-def _count(name: str, value: Any, least: int) -> int:
-    with suppress(TypeError):
-        is_whole_float = isinstance(value, float) and value.is_integer()  # as in 1e5
-        count = int(value) if is_whole_float else operator.index(value)
-        if count >= least and not isinstance(value, bool):
-            return count
-    raise ConfigError(f"{name} must be a whole number, {least} or more, but it is {value!r}.")
-
-
-def _seconds(name: str, value: object) -> float:
-    if not isinstance(value, int | float) or not value >= 0:
-        raise ConfigError(f"{name} must be a number of seconds, 0 or more, but it is {value!r}.")
-    return value
-
-
-def _path(name: str, value: object) -> str | os.PathLike[str]:
-    if not isinstance(value, str | os.PathLike) or value == "":
-        choices = '"auto", "never", "must" or a path' if name == "resume" else "a path"
-        raise ConfigError(f"{name} must be {choices}, but it is {value!r}.")
-    return value
-
-
 def _length(loader: object, length: int | None) -> int | None:
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise ConfigError(f"A loader must be iterable, but this is a {type(loader).__name__}.")
-    return length_of(loader) if length is None else _count("length", length, 0) or None
+    return length_of(loader) if length is None else check_count("length", length, 0) or None

@@ -1,25 +1,31 @@
-"""Deciding how an attempt ended, while closing everything whatever raises."""
+"""Collecting the errors of an attempt's end, and deciding how it ended."""
 
 import signal
 import traceback
 from collections.abc import Callable
 
-from traincore._checkpointing.saver import Saver
 from traincore._signals import SignalHandler
-from traincore._types.errors import RankError
-from traincore._types.events import Outcome
-from traincore._types.position import Position
+from traincore._types.errors import RankError, TraincoreError
 from traincore._utils.messages import describe, redact, warn
+
+# What code raises when it finds a total, a list or a variable that no batch has filled.
+_EMPTY_PASS_ERRORS = (
+    *(NameError, ArithmeticError, LookupError, ValueError, TypeError, AttributeError),
+    *(RuntimeError, AssertionError),
+)
 
 
 class Shutdown:
+    """Lets every part close though others raise, and keeps the first failure."""
+
     def __init__(self, error: BaseException | None, signals: SignalHandler) -> None:
         self._signals = signals
         self._users_error = error
         self.error = None if self._is_no_failure(error) else error
         """The first failure: the user's exception, or else one from closing."""
 
-    def attempt(self, close: Callable[[], object]) -> None:
+    def call(self, close: Callable[[], object]) -> None:
+        """Keep the call's error if it is the first failure, and otherwise warn of it."""
         try:
             close()
         except BaseException as error:
@@ -28,22 +34,27 @@ class Shutdown:
             elif error is not self.error and error is not self._signals.raised:
                 warn(f"while closing the run: {describe(error)}")
 
-    def explain(self, cause: str) -> None:
+    def blame_rank(self, cause: str) -> None:
         """Another rank has gone. A collective's own error says only that a connection closed."""
         if isinstance(self.error, RuntimeError | RankError) and self._signals.received is not None:
             self.error = None
         elif self.error is not None and not isinstance(self.error, RankError):
             self.error.add_note(f"traincore: {cause}")
 
-    def explain_empty_pass(self) -> None:
-        """The script failed after a resume and before any step."""
-        if isinstance(self.error, NameError | ZeroDivisionError):
-            self.error.add_note(
-                "traincore: this run has just resumed, and a pass whose batches are all done "
-                "yields none. After a pass, read run.metrics, or totals in a dict in state."
-            )
+    def blame_empty_pass(self) -> bool:
+        """Add a note to the failure if a pass with no batch could have caused it, and say if so."""
+        error = self.error
+        if not isinstance(error, _EMPTY_PASS_ERRORS) or isinstance(error, TraincoreError):
+            return False
+        error.add_note(
+            "traincore: this run has just resumed, and a pass whose batches are all done "
+            "yields none. After a pass, read run.metrics, or totals in a dict in state. "
+            "If the script is not changed, its next start resumes from an earlier checkpoint."
+        )
+        return True
 
-    def outcome(self, position: Position, stop: str | None, saver: Saver) -> Outcome:
+    def status(self, stop: str | None) -> tuple[str, str | None, str | None]:
+        """The outcome's status, reason and traceback."""
         status, reason, trace = "completed", None, None
         if self.error is not None:
             status, reason = "failed", describe(self.error)
@@ -54,15 +65,7 @@ class Shutdown:
             status, reason = "interrupted", "KeyboardInterrupt"
         elif stop is not None or isinstance(self._users_error, SystemExit):
             status, reason = "stopped", "sys.exit" if stop is None else redact(stop)
-        return Outcome(
-            status,
-            step=position.step,
-            epoch=position.epoch,
-            reason=reason,
-            traceback=trace,
-            checkpoint=saver.newest,
-            best=saver.best,
-        )
+        return status, reason, trace
 
     def to_raise(self) -> BaseException | None:
         """What `__exit__` raises in place of the user's exception, or of none."""

@@ -7,6 +7,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from traincore._plugins.options import option
+from traincore._types.names import join_name
 from traincore._types.records import Record
 
 
@@ -32,7 +33,7 @@ class Dashboard:
 
         @cache
         def full_name(phase: str, name: str) -> str:
-            joined = f"{phase}/{name}"
+            joined = join_name(phase, name)
             return joined if any(fnmatchcase(joined, pattern) for pattern in self.keys) else ""
 
         # Most records hold the same names as the one before.

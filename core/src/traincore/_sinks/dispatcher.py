@@ -1,4 +1,4 @@
-"""The thread between training and everything that records it.
+"""The thread that takes records from training to the journal and the sinks.
 
 It numbers the drafts, waits for values that are still on a device, appends to the journal, and
 only then hands the records to the sinks, so that a sink can always read back what it missed.
@@ -29,6 +29,8 @@ _MAX_BACKLOG = 100_000 * _DRAFT_FIELDS
 
 
 class RecordDispatcher:
+    """Turns drafts into numbered records. The training thread only appends to its queue."""
+
     def __init__(
         self,
         journal: JournalWriter,
@@ -48,37 +50,38 @@ class RecordDispatcher:
         self._error: Exception | None = None
         self._queue: deque[Any] = deque()  # six fields for each draft, event or future
         self._media_bytes = 0
-        self._news = threading.Event()
+        self._wakeup = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="traincore-history", daemon=True)
         self._thread.start()
 
     def write(self, draft: Draft) -> None:
+        """Queue a record, from the one thread that makes them."""
         step, epoch, time, phase, entries, media = draft
-        # Laid out flat, a waiting record gives the garbage collector nothing to walk, which was
-        # a fifth of the cost of logging. Most steps have one entry, whose weight is of no use.
+        # The queue holds fields and not tuples, because the garbage collector's walks over waiting
+        # tuples cost a fifth of logging. A step's only entry needs no weight.
         logged = entries[0][0] if len(entries) == 1 else entries
         self._queue.extend((step, epoch, time, phase, logged, media))
         self.last_number += 1
         if media:
             self._media_bytes += sum(value.nbytes for value in media.values())
-            if self._media_bytes > _WAKE_AT_MEDIA_BYTES:  # on to the sinks' bounded queues
+            if self._media_bytes > _WAKE_AT_MEDIA_BYTES:  # move them to the sinks' bounded queues
                 self._media_bytes = 0
-                self._news.set()
-        if len(self._queue) > _MAX_BACKLOG:  # the disk has stalled, and the history must not drop
+                self._wakeup.set()
+        if len(self._queue) > _MAX_BACKLOG:  # the disk has stalled: wait, as no record may be lost
             self.sync().result()
 
-    def announce(self, event: Event, *, at_once: bool = False) -> None:
+    def send_event(self, event: Event, *, at_once: bool = False) -> None:
         """Queue an event for the sinks, from any thread."""
         self._queue.extend((event, *_NO_DRAFT))
         if at_once:
-            self._news.set()
+            self._wakeup.set()
 
     def sync(self) -> Future[None]:
         """A future that is done when all that was handed over so far is on disk."""
         done: Future[None] = Future()
         self._queue.extend((done, *_NO_DRAFT))
-        self._news.set()
+        self._wakeup.set()
         return done
 
     def raise_error(self) -> None:
@@ -88,14 +91,14 @@ class RecordDispatcher:
     def close(self) -> None:
         self.sync()
         self._closing = True
-        self._news.set()
+        self._wakeup.set()
         self._thread.join()
         self._journal.close()
 
     def _run(self) -> None:
         while True:
-            is_urgent = self._news.wait(TICK)
-            self._news.clear()
+            is_urgent = self._wakeup.wait(TICK)
+            self._wakeup.clear()
             was_closing = self._closing
             self._drain()
             if is_urgent:
@@ -119,7 +122,7 @@ class RecordDispatcher:
             if isinstance(head, Event):
                 self._sinks.put_event(head)
                 if isinstance(head, PassEnded):
-                    progress = None  # it may be about that pass
+                    progress = None  # it may describe the pass that has ended
             elif isinstance(head, Future):
                 self._sync_for(head)
             else:
@@ -136,7 +139,7 @@ class RecordDispatcher:
         ):
             values = resolve_all(logged) if type(logged) is dict else means_of_entries(logged)
             records.append(Record(number, step, epoch, time, phase, MappingProxyType(values)))
-            if by_name:  # a name that is a number too stays one, and its media get another
+            if by_name:  # if a name has both a number and media, the media become NAME/media
                 media[number] = {f"{k}/media" if k in values else k: v for k, v in by_name.items()}
         if records:
             self._written += len(records)

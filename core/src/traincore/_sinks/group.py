@@ -1,11 +1,11 @@
 """All the sinks of a run, each with a worker of its own."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from traincore._history.lineage import lineage
 from traincore._history.sink_info import SinkInfo
-from traincore._plugins.manager import Plugin
+from traincore._plugins.manager import PluginManager
 from traincore._sinks.worker import SinkWorker
 from traincore._types.errors import SinkError
 from traincore._types.events import Event, Outcome
@@ -16,17 +16,19 @@ SINKS_FOLDER = "sinks"
 
 
 class SinkGroup:
+    """Hands each record and event to every sink's queue, and closes the sinks together."""
+
     def __init__(
-        self, plugins: Iterable[Plugin], info: SinkInfo, on_error: Callable[[], None]
+        self, manager: PluginManager, info: SinkInfo, on_error: Callable[[], None]
     ) -> None:
         """Each sink's own folder is made inside `info.folder`."""
         spans = lineage(info.run_folder, info.attempt)
         self._workers = [
             SinkWorker(
-                plugin, replace(info, folder=info.folder / plugin.folder_name), spans, on_error
+                manager, sink, replace(info, folder=info.folder / sink.folder_name), spans, on_error
             )
-            for plugin in plugins
-            if plugin.is_in("sink")
+            for sink in manager.named
+            if sink.is_sink
         ]
         self._late: list[str] = []
         for worker in self._workers:
@@ -51,12 +53,8 @@ class SinkGroup:
         for worker in self._workers:
             worker.tick()
 
-    def close(self, outcome: Outcome, timeout: float) -> None:
-        self.begin_closing(outcome, timeout)
-        self.wait()
-
     def begin_closing(self, outcome: Outcome, timeout: float) -> None:
-        """Have all sinks close side by side, within one deadline."""
+        """Tell all sinks to close. They do so in parallel, within one deadline."""
         for worker in self._workers:
             worker.close(outcome, timeout)
 

@@ -21,6 +21,8 @@ _MEDIA_OVERHEAD = 1024  # so that tiny values are bounded too
 
 
 class SinkQueue:
+    """The records, media and events that wait for one sink, in the order of logging."""
+
     def __init__(self, journal: JournalReader, last_number: int) -> None:
         self.taken = 0
         """The number of the last record that the sink has taken."""
@@ -40,9 +42,9 @@ class SinkQueue:
         with self._lock:
             self.last_number = records[-1].number
             self._batches.append(records)
-            self._values += _weight(records)
+            self._values += _value_count(records)
             while self._values > MAX_VALUES and len(self._batches) > 1:
-                self._values -= _weight(self._batches.popleft())
+                self._values -= _value_count(self._batches.popleft())
             for number, by_name in media.items():
                 self._put_media(number, by_name)
 
@@ -81,7 +83,7 @@ class SinkQueue:
             batch, done = self._batches[0], self.taken + len(records)
             if batch[0].number > done + 1 or batch[-1].number > until:
                 break
-            self._values -= _weight(self._batches.popleft())
+            self._values -= _value_count(self._batches.popleft())
             records += batch[done + 1 - batch[0].number :]
         return records
 
@@ -107,13 +109,13 @@ class SinkQueue:
         return records
 
     def _make_room_for_events(self) -> None:
-        """Alerts and checkpoints outrank news of passes, and newer events outrank older."""
-        news = (PassStarted, Progress, PassEnded)
-        kept = [entry for entry in self._events if not isinstance(entry[1], news)]
+        """Drop the events about passes first, and then the oldest of the others."""
+        about_passes = (PassStarted, Progress, PassEnded)
+        kept = [entry for entry in self._events if not isinstance(entry[1], about_passes)]
         self.lost_events += max(len(kept) - MAX_EVENTS // 2, 0)
         self._events = deque(kept[-MAX_EVENTS // 2 :])
 
 
-def _weight(records: Sequence[Record]) -> int:
+def _value_count(records: Sequence[Record]) -> int:
     """About how many values a batch holds, judged by its last record."""
     return len(records) * (len(records[-1].values) + 5)

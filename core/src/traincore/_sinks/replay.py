@@ -17,7 +17,8 @@ from traincore._folder.run_file import RunInfo, lock_run, read_run
 from traincore._history.lineage import ENDLESS, FOLDER, Span, latest_attempt, lineage
 from traincore._history.reader import JournalReader
 from traincore._history.sink_info import SinkInfo
-from traincore._plugins.manager import Plugin
+from traincore._plugins.manager import PluginManager
+from traincore._plugins.plugin import Plugin
 from traincore._sinks.group import SINKS_FOLDER
 from traincore._sinks.worker import SinkWorker
 from traincore._types.errors import ConfigError, HistoryError, SinkError
@@ -30,20 +31,24 @@ _WATCH_INTERVAL = 0.05
 T = TypeVar("T")
 
 
-class Replayed(NamedTuple):
+class ReplayResult(NamedTuple):
+    """What a replay did."""
+
     records: int
     sent: int
-    """The sink had the others, or read them for itself."""
+    """How many of the records were sent. The sink had the others, or read them itself."""
     step: int
     status: str
 
 
-def replay(folder: Path, plugin: Plugin, *, from_start: bool, timeout: float) -> Replayed:
+def replay(
+    folder: Path, manager: PluginManager, plugin: Plugin, *, from_start: bool, timeout: float
+) -> ReplayResult:
     """Raises `SinkError` unless the sink took all of the history and closed."""
-    with _sole_writer(folder, plugin) as run:
+    with _exclusive_access(folder, plugin) as run:
         attempt = latest_attempt(folder)
         spans = lineage(folder, attempt)
-        last, count = _survey(folder, spans)
+        last, count = _last_record_and_count(folder, spans)
         info = SinkInfo(
             run_id=run.id,
             run_folder=folder,
@@ -53,28 +58,36 @@ def replay(folder: Path, plugin: Plugin, *, from_start: bool, timeout: float) ->
             cut=last.number,
             replaying=True,
         )
-        worker = _Replayer(plugin, info, spans, from_start=from_start)
-        # A sink drops what the history lacks, and its copy may be the only one left.
+        worker = _ReplayWorker(manager, plugin, info, spans, from_start=from_start)
+        # The sink would delete the records that the history lacks, and may hold the only copy.
         if (taken := worker.taken_before()) and (taken > last.number or count < last.number):
             raise HistoryError(
                 f"The history of {folder} has lost records that {plugin.name!r} may still hold. "
                 f"Restore {folder / FOLDER}, or pass --all to send what is left."
             )
-        _drive(worker, _outcome(run, last), timeout, lambda: _has_taken_over(folder, run, plugin))
-    return Replayed(last.number, last.number - worker.began_at, last.step, run.status)
+        _run_worker(
+            worker, _outcome(run, last), timeout, lambda: _has_taken_over(folder, run, plugin)
+        )
+    return ReplayResult(last.number, last.number - worker.began_at, last.step, run.status)
 
 
-class _Replayer(SinkWorker):
+class _ReplayWorker(SinkWorker):
     """A worker that knows whether it finished."""
 
     def __init__(
-        self, plugin: Plugin, info: SinkInfo, spans: list[Span], *, from_start: bool
+        self,
+        manager: PluginManager,
+        plugin: Plugin,
+        info: SinkInfo,
+        spans: list[Span],
+        *,
+        from_start: bool,
     ) -> None:
-        super().__init__(plugin, info, spans, on_error=lambda: None)
+        super().__init__(manager, plugin, info, spans, on_error=lambda: None)
         self.began_at = 0
         self._from_start = from_start
         self._is_in_call = True
-        self._error: str | None = None  # unless a later try succeeded
+        self._error: str | None = None  # cleared when a later try succeeds
 
     def taken_before(self) -> int:
         return self._read_cursor()
@@ -92,22 +105,22 @@ class _Replayer(SinkWorker):
         super()._open()
         self.began_at = self.queue.taken
 
-    def _persist(self, call: Callable[[], T], tries: float = math.inf) -> T | None:
+    def _retry(self, call: Callable[[], T], tries: float = math.inf) -> T | None:
         self._is_in_call = True
-        result = super()._persist(call, tries)
+        result = super()._retry(call, tries)
         self._is_in_call, self._error = False, None
-        self._closing_failures = 0  # a long history may meet many passing failures
+        self._closing_failures = 0  # only failures in a row count, as a replay may be long
         return result
 
-    def _note(self, error: BaseException) -> None:
+    def _record_failure(self, error: BaseException) -> None:
         if self._is_in_call and self.first_error is None:
             self.first_error = error
             warn(f"sink {self.name!r} failed: {describe(error)}. Trying again.")
         self._error = self._error or describe(error)
 
 
-def _drive(
-    worker: _Replayer, outcome: Outcome, timeout: float, must_yield: Callable[[], bool]
+def _run_worker(
+    worker: _ReplayWorker, outcome: Outcome, timeout: float, must_stop: Callable[[], bool]
 ) -> None:
     worker.close(outcome, timeout)
     worker.start()
@@ -117,7 +130,7 @@ def _drive(
     try:
         while waiting.is_alive() and problem is None:
             waiting.join(_WATCH_INTERVAL)
-            if must_yield():
+            if must_stop():
                 problem = "the run has started again, and now writes to it itself"
         problem = problem or worker.problem()
     finally:
@@ -130,25 +143,25 @@ def _drive(
 
 
 @contextmanager
-def _sole_writer(folder: Path, plugin: Plugin) -> Iterator[RunInfo]:
+def _exclusive_access(folder: Path, plugin: Plugin) -> Iterator[RunInfo]:
     """Keep other replays off this sink, and the run too if it uses the sink.
 
     A run that does not use it is left unlocked, so that a scheduler can start it again.
     """
     run = read_run(folder)
-    turn = folder / SINKS_FOLDER / f".{plugin.folder_name}.replay"
+    lock_folder = folder / SINKS_FOLDER / f".{plugin.folder_name}.replay"
     with ExitStack() as held:
         try:
-            turn.mkdir(parents=True, exist_ok=True)
+            lock_folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ConfigError(
                 f"Cannot write to {folder}, where a replay notes what it has sent: {error}. "
                 "Replay a copy of the folder."
             ) from error
-        _lock(held, turn, f"Another replay of {folder} to {plugin.name!r} is under way.")
+        _lock(held, lock_folder, f"Another replay of {folder} to {plugin.name!r} is under way.")
         if _uses(run, plugin):
             _lock(held, folder, f"The run in {folder} is writing to {plugin.name!r} itself.")
-            run = read_run(folder)  # which takes this lock for a live run's
+            run = read_run(folder)  # it reports `running`, as it sees our own lock
             run = replace(run, status="killed") if run.status == "running" else run
         yield run
 
@@ -171,7 +184,7 @@ def _has_taken_over(folder: Path, before: RunInfo, plugin: Plugin) -> bool:
     return len(now.attempts) != len(before.attempts) and _uses(now, plugin)
 
 
-def _survey(folder: Path, spans: list[Span]) -> tuple[Record, int]:
+def _last_record_and_count(folder: Path, spans: list[Span]) -> tuple[Record, int]:
     """The last record, and how many can be read."""
     last, count = None, 0
     for record in JournalReader(folder, spans).read(0, ENDLESS):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from traincore._plugins.manager import Plugin
+from traincore._plugins.plugin import Plugin
 from traincore._state import entries, generators, modules
 from traincore._state.checksums import checksum
 from traincore._state.generators import GENERATOR_TYPES

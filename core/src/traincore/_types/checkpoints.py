@@ -11,8 +11,11 @@ class Checkpoint:
     """A committed checkpoint, as its store describes it."""
 
     path: Path
+    """Where it is. `traincore.load` and `resume=` take this."""
     step: int
+    """The step after which it was saved."""
     epoch: int = 0
+    """The epoch in which, or at whose end, it was saved."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """The latest value of each metric when it was saved, by full name."""
     kept_for: tuple[str, ...] = ()
@@ -30,12 +33,17 @@ class Snapshot:
     """
 
     run_id: str
+    """The run's id."""
     step: int
+    """The last step that is finished."""
     epoch: int
+    """The epoch that is open, or that has just ended."""
     ends_epoch: bool
     """Whether the boundary is the end of an epoch, and not of a step."""
     metrics: Mapping[str, float]
+    """The latest value of each metric, by full name."""
     hparams: Mapping[str, Any]
+    """The run's hparams, with secrets hidden."""
     state: Mapping[str, Any]
     """The contents of each entry of the user's `state`."""
     internal: Mapping[str, Any]

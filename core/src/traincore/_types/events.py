@@ -11,12 +11,17 @@ class Event:
     """The base of all events: where the run stood, and when."""
 
     step: int
+    """`run.step` at the time."""
     epoch: int
+    """`run.epoch` at the time."""
     time: float
+    """Seconds since the Unix epoch."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _PassEvent(Event):
+    """The fields that the events about a pass share."""
+
     phase: str
     """`train`, or the name of an evaluation."""
     batches: int
@@ -47,6 +52,7 @@ class Alert(Event):
     """Someone called `run.alert`."""
 
     text: str
+    """The message, with secrets hidden."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +60,19 @@ class CheckpointSaved(Event):
     """A checkpoint was committed. Rotation may have deleted it by the time a slow sink hears."""
 
     checkpoint: Checkpoint
+    """The checkpoint, as its store describes it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeChecked(Event):
+    """The check of this attempt's resume has its result. Sent once in each attempt that resumes."""
+
+    result: str
+    """`verified`, `differs`, or `unchecked` if no step was run twice."""
+    steps: tuple[int, ...] = ()
+    """The steps that were compared with those from before the restart."""
+    has_rounding: bool = False
+    """The weights differed by rounding alone, on a device whose kernels are not deterministic."""
 
 
 class Outcome(str):
@@ -63,14 +82,19 @@ class Outcome(str):
     """
 
     step: int
+    """The step at which the attempt ended."""
     epoch: int
+    """The epoch in which it ended."""
     reason: str | None
     """The reason for a stop, the name of a signal, or an exception's type and message."""
     traceback: str | None
+    """The traceback of a failure."""
     checkpoint: Checkpoint | None
     """The newest committed checkpoint, which the next attempt will resume from."""
     best: Checkpoint | None
     """The checkpoint that the store ranks first, from any attempt. Only rank 0 is told."""
+    resume_check: str | None
+    """`verified`, `differs` or `unchecked`, or None if it did not resume. Only rank 0 is told."""
 
     def __new__(
         cls,
@@ -82,8 +106,10 @@ class Outcome(str):
         traceback: str | None = None,
         checkpoint: Checkpoint | None = None,
         best: Checkpoint | None = None,
+        resume_check: str | None = None,
     ) -> Self:
         outcome = super().__new__(cls, status)
         outcome.step, outcome.epoch, outcome.reason = step, epoch, reason
         outcome.traceback, outcome.checkpoint, outcome.best = traceback, checkpoint, best
+        outcome.resume_check = resume_check
         return outcome

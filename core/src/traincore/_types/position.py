@@ -1,4 +1,4 @@
-"""Where a run stands."""
+"""The step, epoch and batch that a run has reached."""
 
 import time
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from traincore._types.events import PassEnded, PassStarted, Progress
 
-PassNews = TypeVar("PassNews", PassStarted, Progress, PassEnded)
+PassEvent = TypeVar("PassEvent", PassStarted, Progress, PassEnded)
 
 
 @dataclass(slots=True)
@@ -24,15 +24,20 @@ class Pass:
 
 @dataclass(slots=True)
 class Position:
+    """The loop's counters. The training thread writes them, and other threads read them."""
+
     step: int = 0
+    finished_step: int = 0
+    """The latest step whose end has been reached."""
     steps_begun: int = 0
-    """In this attempt. Unlike `step`, it never goes back."""
+    """How many steps this attempt has begun. A fast-forward changes `step`, but not this."""
     epoch: int = 0
     epochs_asked: int | None = None
     in_epoch: bool = False
     passes: tuple[Pass, ...] = ()
-    """The open ones, innermost last. Replaced whole, because another thread reads it."""
+    """The open passes, innermost last. Replaced whole, because another thread reads it."""
     ended: Pass | None = None
+    """The pass that ended last."""
 
     @property
     def phase(self) -> str:
@@ -43,7 +48,7 @@ class Position:
         """The innermost open pass, or else the one that ended last."""
         return self.passes[-1] if self.passes else self.ended or Pass("run")
 
-    def news(self, kind: type[PassNews], about: Pass) -> PassNews:
+    def event(self, kind: type[PassEvent], about: Pass) -> PassEvent:
         return kind(
             step=self.step,
             epoch=self.epoch,
@@ -69,4 +74,4 @@ class ProgressWatch:
         if (current, current.done) == self._reported:
             return None
         self._reported = current, current.done
-        return self._position.news(Progress, current)
+        return self._position.event(Progress, current)

@@ -24,7 +24,9 @@ class Record(NamedTuple):
     number: int
     """Its place in the history, from 1."""
     step: int
+    """`run.step` when it was made."""
     epoch: int
+    """`run.epoch` when it was made."""
     time: float
     """Seconds since the Unix epoch."""
     phase: str

@@ -14,8 +14,9 @@ from typing import Any, ClassVar, NoReturn, get_args
 from traincore._plugins.config import environment_settings
 from traincore._plugins.discovery import Catalog
 from traincore._plugins.loader import validate
-from traincore._plugins.manager import Plugin, check_plugin
+from traincore._plugins.manager import PluginManager
 from traincore._plugins.options import Setting, accept_settings, options_of
+from traincore._plugins.plugin import Plugin
 from traincore._types.errors import ConfigError
 from traincore._utils.messages import describe
 from traincore.testing._environment import environment
@@ -138,7 +139,7 @@ class PluginContract:
                 "In open_sink, drop what you hold past info.cut, and return the number of the "
                 "last record that you still have.",
             )
-        if not self._make().is_in("sink"):
+        if not self._make().is_sink:
             self._check_same_as_unbroken(resumed)
 
     def test_state_round_trip(self) -> None:
@@ -149,7 +150,7 @@ class PluginContract:
         methods = [m for m in ("state_dict", "load_state_dict") if hasattr(fresh.instance, m)]
         if not methods:
             return
-        if fresh.is_in("sink"):
+        if fresh.is_sink:
             self._fail(f"is a sink with {methods[0]}. Keep a sink's state in info.folder.")
         if len(methods) == 1:
             self._fail(f"has only {methods[0]}. Give it both state_dict and load_state_dict.")
@@ -283,7 +284,7 @@ class PluginContract:
         return accept_settings(name, options_of(self._factory()), settings)
 
     def _make(self, more: Mapping[str, object] = {}) -> Plugin:
-        return check_plugin(self._name(), self._factory()(**self._values(more)))
+        return PluginManager().add(self._name(), self._factory()(**self._values(more)))
 
     @contextmanager
     def _folder(self) -> Iterator[Path]:

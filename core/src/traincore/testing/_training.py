@@ -110,10 +110,12 @@ def _bring_about(ending: Ending, run: Run) -> None:
 def _with_store(plugins: PluginChoice) -> PluginChoice:
     from traincore.testing._memory_store import MemoryStore
 
-    loaded = load_plugins(plugins)
-    if any(plugin.is_in("store") for plugin in loaded):
+    manager = load_plugins(plugins)
+    if manager.store is not None:
         return plugins
-    return {plugin.name: plugin.instance for plugin in loaded} | {"memory-store": MemoryStore()}
+    return {plugin.name: plugin.instance for plugin in manager.named} | {
+        "memory-store": MemoryStore()
+    }
 
 
 @contextmanager

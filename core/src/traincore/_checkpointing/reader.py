@@ -1,0 +1,100 @@
+"""Listing and loading checkpoints through the store, so that every rank gets the same one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from traincore._checkpointing.snapshots import INTERNAL_VERSION
+from traincore._plugins.hookspecs import StoreHooks
+from traincore._ranks.base import SingleProcess
+from traincore._types.checkpoints import Checkpoint, Snapshot
+from traincore._types.errors import CheckpointError, ConfigError, DamagedCheckpointError
+from traincore._utils.messages import warn
+
+_PLACE = "the choice of a checkpoint"
+
+
+class WholeCheckpoint(NamedTuple):
+    """A checkpoint that was verified and loaded."""
+
+    checkpoint: Checkpoint
+    snapshot: Snapshot
+    damaged: Sequence[Checkpoint]
+    """The newer ones that were tried first."""
+
+
+@dataclass(frozen=True)
+class CheckpointReader:
+    """Reads a run's checkpoints, also while that run saves and rotates them. It changes nothing."""
+
+    store: StoreHooks
+    ranks: SingleProcess = field(default_factory=SingleProcess)
+    meshes: Sequence[Any] = ()
+
+    def list(self, folder: Path) -> Sequence[Checkpoint]:
+        """The run's checkpoints, oldest first."""
+        return self.ranks.broadcast(
+            _PLACE, lambda: self.store.list_checkpoints(folder=folder) or ()
+        )
+
+    def load(self, path: Path) -> Snapshot:
+        """Raises `DamagedCheckpointError` on every rank if any rank finds damage."""
+        if self.ranks.size > 1:
+            self._check_is_visible(path)
+        snapshot = damage = None
+        try:
+            snapshot = self.store.load_checkpoint(path=path, meshes=self.meshes)
+        except DamagedCheckpointError as error:
+            damage = str(error)
+        if damage := next(filter(None, self.ranks.exchange(_PLACE, damage)), None):
+            raise DamagedCheckpointError(damage)
+        if not isinstance(snapshot, Snapshot):
+            raise CheckpointError(f"The store's load_checkpoint must return a Snapshot for {path}.")
+        if (version := snapshot.internal.get("version")) != INTERNAL_VERSION:
+            raise CheckpointError(
+                f"{path} holds a position in format version {version}, and this traincore reads "
+                f"version {INTERNAL_VERSION}. Upgrade traincore."
+            )
+        return snapshot
+
+    def load_newest(
+        self,
+        folder: Path,
+        order: Callable[[Sequence[Checkpoint]], Sequence[Checkpoint]] = tuple,
+    ) -> WholeCheckpoint | None:
+        """Load the last checkpoint in this order that is whole. None if the run has none."""
+        damage: dict[Path, str] = {}
+        listed = self.list(folder)
+        while listed:
+            untried = [each for each in order(listed) if each.path not in damage]
+            if not untried:
+                raise DamagedCheckpointError(
+                    "\n  ".join(["Every checkpoint of this run is damaged:", *damage.values()])
+                    + "\nRestore one from a copy, or move them all away to start from step 1."
+                )
+            path = untried[-1].path
+            try:
+                snapshot = self.load(path)
+            except (CheckpointError, OSError) as error:
+                if self.ranks.size > 1 and not isinstance(error, DamagedCheckpointError):
+                    raise  # the other ranks do not know of it
+                # A live run may have rotated it away, and then a newer one is listed.
+                listed = self.list(folder)
+                if any(each.path == path for each in listed):
+                    if not isinstance(error, DamagedCheckpointError):
+                        raise
+                    damage[path] = str(error)
+                continue
+            for problem in damage.values():
+                warn(f"{problem} Using {path.name} instead.")
+            return WholeCheckpoint(untried[-1], snapshot, [c for c in listed if c.path in damage])
+        return None
+
+    def _check_is_visible(self, path: Path) -> None:
+        exists = self.ranks.exchange(_PLACE, path.exists())
+        if self.ranks.rank and exists[0] and not exists[self.ranks.rank]:
+            raise ConfigError(
+                f"Rank {self.ranks.rank} cannot see {path}. To resume, every rank needs the run's "
+                "folder: put it on a shared filesystem."
+            )
