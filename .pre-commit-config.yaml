@@ -13,6 +13,12 @@ repos:
         entry: .venv/bin/ruff format --force-exclude
         language: system
         types_or: [python, jupyter]
+      - id: lint-imports
+        name: lint-imports
+        entry: .venv/bin/lint-imports
+        language: system
+        files: /src/.*\.py$
+        pass_filenames: false
       - id: mypy
         name: mypy
         entry: sh -c '.venv/bin/mypy --strict core/src plugins/*/src docs/examples/*/src'

@@ -23,9 +23,10 @@ test: .venv/has-dev  ## Run every test, after downloading a small model and a Vi
 	.ci/install-visdom 0.2.4 || echo "No Visdom server, so its tests will skip."
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
-lint: .venv/has-dev  ## Check the style and the types
+lint: .venv/has-dev  ## Check the style, the layering of imports and the types
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
 	$(BIN)/mypy --strict $(MEMBERS:=/src) docs/examples/core-plugin-mlflow/src
 
 format: .venv/has-dev  ## Fix the style

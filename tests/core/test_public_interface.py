@@ -15,6 +15,9 @@ from traincore._plugins.hookspecs import FAMILIES, FAMILY_OF_HOOK, SinkHooks
 from traincore.testing import train
 from traincore_console import Console
 
+DRAWN = [word for word in re.findall(r"\w+", hook_reference.DIAGRAM) if word in FAMILY_OF_HOOK]
+TESTED_BELOW = {"set_aside_checkpoints", "save_shards"}
+
 
 def vanished():
     return sorted(public_interface.recorded() - public_interface.current())
@@ -55,17 +58,26 @@ def test_the_reference_is_up_to_date():
 def test_every_hook_fires_in_the_order_and_on_the_thread_that_the_diagram_shows(tmp_path):
     calls = []
     train(tmp_path, ending="failed")  # leaves a checkpoint at step 8, so none is due until step 12
-    train(tmp_path, [spying_store(calls), spy(calls, "sink")])
-    assert {hook for hook, _ in calls} == set(FAMILY_OF_HOOK) - {"save_shards"}  # see below
+    train(tmp_path, [spying_store(calls), spy(calls, "sink"), spy(calls, "setup")])
+    assert {hook for hook, _ in calls} == set(FAMILY_OF_HOOK) - TESTED_BELOW
     for hook, thread in calls:
         assert (thread is threading.current_thread()) == (FAMILY_OF_HOOK[hook] != "sink"), hook
 
     fired = list(dict.fromkeys(hook for hook, _ in calls))
-    drawn = [word for word in re.findall(r"\w+", hook_reference.DIAGRAM) if word in FAMILY_OF_HOOK]
+    drawn = [hook for hook in DRAWN if hook not in TESTED_BELOW]
     of_sinks = [hook for hook in fired if FAMILY_OF_HOOK[hook] == "sink"]
-    drawn.remove("save_shards")
     assert [h for h in fired if h not in of_sinks] == [h for h in drawn if h not in of_sinks]
     assert (of_sinks[0], of_sinks[-1]) == ("open_sink", "close_sink")
+
+
+def test_set_aside_checkpoints_fires_on_a_restart_where_the_diagram_shows(tmp_path):
+    calls = []
+    train(tmp_path)
+    with traincore.Run(tmp_path, plugins=[spying_store(calls)], resume="restart"):
+        pass
+    fired = list(dict.fromkeys(hook for hook, _ in calls))
+    assert "set_aside_checkpoints" in fired
+    assert fired == [hook for hook in DRAWN if hook in fired]
 
 
 def test_save_shards_fires_on_the_other_ranks_in_place_of_save_checkpoint(tmp_path):

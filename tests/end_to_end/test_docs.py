@@ -29,7 +29,7 @@ ROOT = DOCS.parent
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("plugins/*/README.md"), *DOCS.rglob("*.md")])
 SCRIPTS = [
     *("loop.md", "configuration.md", "resuming.md", "media.md", "plugins/checkpoint.md"),
-    "plugin-helpers.md",
+    *("getting-started.md", "plugin-helpers.md"),
 ]
 RUN_BY_OTHER_TESTS = [
     *("../README.md", "fit.md", "ranks.md", "using-a-model.md", "writing-plugins.md"),

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import traincore
 import traincore.testing
+from traincore._plugins import hookspecs
 
 PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 PACKAGE = "traincore"
@@ -27,14 +28,6 @@ SECTIONS = {
     "What hooks are given": ("_types.events", "_types.records", "_types.checkpoints", "_history."),
     "Writing a plugin": ("",),
     "Testing a plugin": ("testing.",),
-}
-
-# These are instances of pluggy's classes, so they have no docstrings of their own.
-MARKERS = {
-    "hookimpl": "Marks a method as the implementation of a [hook](hooks.md). It is pluggy's "
-    "marker, so it takes `tryfirst`, `trylast` and `wrapper`.",
-    "hookspec": "Marks a method as the specification of a hook that a plugin offers to others. "
-    "It is pluggy's marker, so it takes `firstresult`.",
 }
 
 _OPENING = """\
@@ -101,7 +94,7 @@ def _entry(name, thing):
     yield f"### `{name}`"
     if inspect.isclass(thing):
         yield from _class_declaration(thing)
-    elif name not in MARKERS:
+    elif inspect.isfunction(thing):
         yield _code(_signature(f"def {name}", _tree(thing)))
     yield _markdown(_doc(name, thing))
     members = _members(thing) if inspect.isclass(thing) else []
@@ -115,9 +108,10 @@ def _entry(name, thing):
 
 def _doc(name, thing):
     """From the source, because a dataclass and a named tuple make up a `__doc__` if it has none."""
-    if name in MARKERS:
-        return MARKERS[name]
-    return ast.get_docstring(_tree(thing)) or ""
+    if inspect.isclass(thing) or inspect.isfunction(thing):
+        return ast.get_docstring(_tree(thing)) or ""
+    markers = _members_in(ast.parse(inspect.getsource(hookspecs)).body)  # they are instances
+    return next((member.doc for member in markers if member.name == name), "")
 
 
 def _tree(thing):

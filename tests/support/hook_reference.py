@@ -12,9 +12,11 @@ PAGE = Path(__file__).parents[2] / "docs" / "hooks.md"
 
 DIAGRAM = """\
 TRAINING THREAD                                    EACH SINK'S OWN THREAD
-control hooks, and store hooks in [ ]
+setup and control hooks, and store hooks in [ ]
 
 Run(...)
+  add_hookspecs
+  configure_run
   validate()
 with run:
   [prepare_folder]
@@ -22,6 +24,7 @@ with run:
   [load_checkpoint]            on a resume
   load_state_dict()            on a resume
   [check_snapshot]
+  [set_aside_checkpoints]      on a restart
   [open_store]
   on_run_start                                     open_sink
   each epoch:                                      |

@@ -358,6 +358,25 @@ def test_a_run_must_be_open(job, tmp_path):
 # The manual
 
 
+def test_load_best_does_not_take_a_wrapper_for_the_store(tmp_path):
+    class SaveTimer:
+        @traincore.hookimpl(wrapper=True)
+        def save_checkpoint(self):
+            return (yield)
+
+    def loss_fn(model, x):
+        return (model(x) - 1).square().mean()
+
+    model, batches = torch.nn.Linear(1, 1), [torch.ones(2, 1)]
+    optimizer = torch.optim.SGD(model.parameters(), lr=2)  # it diverges, so the first is the best
+    plugins = [SaveTimer(), {"checkpoint": {"monitor": "val/loss"}}]
+    with traincore.Run(tmp_path, plugins=plugins) as run:
+        traincore.fit(run, model, optimizer, loss_fn, batches, batches, epochs=3, load_best=True)
+    best = traincore.load(tmp_path, which="best")
+    assert best.step == 1
+    assert torch.equal(model.weight, best.state["model"]["weight"])
+
+
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page("fit.md")

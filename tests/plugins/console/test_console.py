@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 
 import traincore
+from traincore.testing import make_event, make_info
+from traincore_console import Console
 from traincore_console._line_limiter import LineLimiter
 from traincore_console._progress_bar import ProgressBar
 
@@ -65,12 +67,46 @@ def test_a_resume_repeats_nothing_but_sums_up_everything(tmp_path, capsys):
         train(run, scores)
 
     lines, _ = said(capsys)
-    assert lines[:3] == [
+    assert lines[:4] == [
         f"Resuming {tmp_path} at step 6, epoch 2",
         f"  from {checkpoint}",
+        "Resume unchecked: no step was run twice, so there was nothing to compare",
         "epoch 3  step 8  val/acc 0.1",
     ]
     assert lines[-2] == "  val/acc  0.5 (epoch 4)  0.1 (epoch 1)  0.9 (epoch 2)"
+
+
+@pytest.mark.parametrize(
+    ("second_batches", "line"),
+    [
+        (range(8), "Resume verified: steps 5, 6 ran as before the restart"),
+        (range(1, 9), "Resume differs from the run before the restart: the warning says how"),
+    ],
+)
+def test_a_resume_after_a_crash_says_once_how_its_check_went(
+    tmp_path, capsys, second_batches, line
+):
+    def script(batches, crash_at):
+        plugins = {"console": {}, "checkpoint": {"every_steps": 4}}
+        with traincore.Run(tmp_path, plugins=plugins, strict=True) as run:
+            for batch in run.train(batches):
+                run.log({"loss": batch / (run.step - crash_at)})
+
+    with pytest.raises(ZeroDivisionError):
+        script(range(8), crash_at=7)
+    assert not [each for each in said(capsys)[0] if each.startswith("Resume")]
+    script(second_batches, crash_at=0)
+    assert [each for each in said(capsys)[0] if each.startswith("Resume")] == [line]
+
+
+def test_a_check_that_allowed_for_rounding_says_so(tmp_path, capsys):
+    (tmp_path / "run.json").touch()
+    (console := Console()).open_sink(make_info(tmp_path))
+    facts = {"result": "verified", "steps": (5,), "has_rounding": True}
+    console.handle_event(make_event(traincore.ResumeChecked, **facts))
+    assert said(capsys)[0][-1] == (
+        "Resume verified: step 5 ran as before the restart, apart from rounding in the weights"
+    )
 
 
 def test_a_failure_is_summed_up_with_its_cause(tmp_path, capsys):

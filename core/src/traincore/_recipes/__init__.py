@@ -1,6 +1,6 @@
 """Ready-made loops: `fit`, `evaluate`, `predict` and `measure_latency`, and `seed`.
 
-They use only the public methods of `Run`, so a user's own loop can do all that they do.
+They drive a `Run` through its public methods, as a user's own loop does.
 """
 
 from traincore._recipes.evaluation import evaluate

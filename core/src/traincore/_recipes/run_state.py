@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from traincore._checkpointing.load import load
+from traincore._plugins.manager import PluginManager
 from traincore._recipes.models import is_sharded
 from traincore._run.run import Run
 from traincore._types.errors import ConfigError
@@ -37,12 +38,13 @@ def add_to_state(run: Run, name: str, thing: object) -> str:
 
 def store_with_best(run: Run) -> Any:
     """The run's store. Raises `ConfigError` if there is none, or if it ranks no checkpoints."""
-    store = next((each for each in run.plugins.values() if hasattr(each, "save_checkpoint")), None)
+    plugin = cast(PluginManager, run.plugin_manager).store
+    store = plugin.instance if plugin else None
     # A store that has no `monitor` option may rank its checkpoints in another way.
     if store is None or (hasattr(store, "monitor") and store.monitor is None):
         raise ConfigError(
             "load_best needs checkpoints that are ranked by a metric. "
-            'Give the run plugins={"checkpoint": {"monitor": "val/loss"}}.'
+            'Give the run extra_plugins={"checkpoint": {"monitor": "val/loss"}}.'
         )
     return store
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tqdm import tqdm
 
 import traincore
-from traincore import Alert, Outcome, Record, SinkInfo, join_name
+from traincore import Alert, Outcome, Record, ResumeChecked, SinkInfo, join_name
 from traincore_console._metric_summary import MetricSummary
 from traincore_console._text import indented, number, omitted, printable, table
 
@@ -20,6 +20,16 @@ def opening(info: SinkInfo) -> list[str]:
         return [f"Starting {folder}"]
     where = f"step {checkpoint.step}, epoch {checkpoint.epoch}"
     return [f"Resuming {folder} at {where}", f"  from {printable(str(checkpoint.path))}"]
+
+
+def resume_check(event: ResumeChecked) -> list[str]:
+    if event.result == "unchecked":
+        return ["Resume unchecked: no step was run twice, so there was nothing to compare"]
+    if event.result == "differs":
+        return ["Resume differs from the run before the restart: the warning says how"]
+    steps = f"step{'s' * (len(event.steps) > 1)} {', '.join(map(str, event.steps))}"
+    rounding = ", apart from rounding in the weights" if event.has_rounding else ""
+    return [f"Resume verified: {steps} ran as before the restart{rounding}"]
 
 
 def result(record: Record, values: Mapping[str, float]) -> list[str]:

@@ -14,6 +14,7 @@ from traincore import (
     MovingAverage,
     Outcome,
     Record,
+    ResumeChecked,
     SinkInfo,
     hookimpl,
     is_evaluation,
@@ -89,6 +90,8 @@ class Console:
     def handle_event(self, event: Event) -> None:
         if isinstance(event, PassEvent):
             self._bar.update(event)
+        elif isinstance(event, ResumeChecked):
+            self._output.write(_lines.resume_check(event))
         elif isinstance(event, Alert) and (
             lines := self._alerts.allow(lambda: _lines.alert(event))
         ):
