@@ -83,7 +83,8 @@ def test_saving_goes_on_once_the_loss_recovers(tmp_path):
 
 
 def test_ignore_saves_whatever_there_is(tmp_path):
-    assert fit(tmp_path, nan_gradient_at_6, non_finite="ignore")[1:] == ([12], [])
+    # The store itself also keeps step 4, as the newest checkpoint with finite parameters.
+    assert fit(tmp_path, nan_gradient_at_6, non_finite="ignore")[1:] == ([4, 12], [])
 
 
 def test_buffers_count_but_not_a_mask_nor_a_sum_that_overflows(tmp_path):
