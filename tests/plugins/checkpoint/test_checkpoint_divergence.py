@@ -214,9 +214,8 @@ def test_checkpoints_of_the_first_release_are_scanned_when_it_matters(
         assert list(train(tmp_path, 6, state=masked())) == [2, 6]
         assert ["of step 2" in message for message in caplog.messages] == [True]
         assert list(train(tmp_path, 8, state=masked())) == [2, 8]
-    else:
-        CliRunner().invoke(main, ["checkpoints", "prune", str(tmp_path), "--keep-last=1"])
-        assert list(kept(tmp_path)) == [2, 4]
+    CliRunner().invoke(main, ["checkpoints", "prune", str(tmp_path), "--keep-last=1"])
+    assert list(kept(tmp_path)) == [2, 8 if action == "resume" else 4]
 
 
 def test_the_mirror_keeps_it_and_a_new_machine_gets_it(tmp_path):

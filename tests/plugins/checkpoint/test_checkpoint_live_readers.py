@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 import threading
 
 import pytest
@@ -57,7 +58,32 @@ def prune_command(run, _):
     assert "Would delete ." not in command("prune", run, "--dry-run")
 
 
-READERS = [listing, list_command, verify_command, export_command, prune_command]
+def load_last(run, _, which="last"):
+    loaded = traincore.load(run, which=which)
+    assert loaded.state["model"]["weight"].unique() == loaded.step
+
+
+def load_best(run, _):
+    load_last(run, _, "best")
+
+
+def resume_from(run, scratch):
+    state = {"model": nn.Linear(256, 256)}
+    folder = tempfile.mkdtemp(dir=scratch)
+    with traincore.Run(folder, state=state, plugins=["checkpoint"], resume=run) as resumed:
+        assert state["model"].weight.unique() == resumed.step
+
+
+READERS = [
+    listing,
+    load_last,
+    load_best,
+    resume_from,
+    list_command,
+    verify_command,
+    export_command,
+    prune_command,
+]
 
 
 @pytest.mark.parametrize("read", READERS)
@@ -71,7 +97,7 @@ def test_beside_a_live_run(read, live, tmp_path, caplog):
 @pytest.fixture
 def rotate(tmp_path):
     """Makes the run in `tmp_path / "run"` take a step, which replaces its only checkpoint."""
-    model = nn.Linear(2, 2)
+    model = nn.Linear(256, 256)
     options = {"every_steps": 1, "keep_last": 1, "monitor": "train/step", "mode": "max"}
     plugins = {"checkpoint": options | {"background": False}}
     with traincore.Run(tmp_path / "run", state={"model": model}, plugins=plugins) as run:
@@ -108,6 +134,14 @@ def test_a_rotation_at_each_moment_of_a_read(
     monkeypatch.setattr(owner, moment, rotate_first)
     read(tmp_path / "run", tmp_path)
     assert not caplog.messages
+
+
+def test_what_was_loaded_stays_usable_after_rotation(rotate, tmp_path):
+    loaded, model = traincore.load(tmp_path / "run"), nn.Linear(256, 256)
+    rotate()
+    assert not loaded.path.exists()
+    loaded.restore({"model": model})
+    assert model.weight.unique() == loaded.state["model"]["weight"].unique() == 1
 
 
 def test_an_open_checkpoint_survives_deletion_and_leaves_no_descriptor(rotate, tmp_path):

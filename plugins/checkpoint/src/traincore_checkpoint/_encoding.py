@@ -17,7 +17,7 @@ import torch
 
 from traincore import StateError
 from traincore_checkpoint._compat import coo_parts, describe_placement, is_dtensor
-from traincore_checkpoint._parameters import address_of, is_parameter
+from traincore_checkpoint._parameters import address_of
 from traincore_checkpoint._tensor_file import DTYPE_NAMES, TensorFile
 
 MAX_DEPTH = 64
@@ -91,9 +91,6 @@ class Encoder:
         self._entry, self._label = entry, label
         self._stored, self._stored_parameters, self._names_by_address = {}, {}, {}
         return TensorFile(label, self._node(value, ()), self._stored, self._stored_parameters)
-
-    def _is_parameter(self, tensor: torch.Tensor) -> bool:
-        return address_of(tensor) in self._parameter_addresses or is_parameter(tensor)
 
     def _node(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
@@ -176,12 +173,17 @@ class Encoder:
     def _tensor(self, tensor: torch.Tensor, path: KeyPath, attributes: dict[str, Any]) -> Any:
         if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn:
             raise self._cannot_store(path, "it is a quantized, nested, meta or MKL-DNN tensor")
-        is_trained, dtype = self._is_parameter(tensor), tensor.dtype
         if tensor.requires_grad:
             attributes["requires_grad"] = tensor.is_leaf
             tensor = tensor.detach()
         if tensor.layout is not torch.strided:
             return self._sparse(tensor, path, attributes)
+        dtype = tensor.dtype
+        is_parameter = (
+            "parameter" in attributes
+            or attributes.get("requires_grad")
+            or tensor.data_ptr() in self._parameter_addresses
+        )
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         if tensor.numel():
@@ -195,7 +197,7 @@ class Encoder:
             attributes |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
             tensor = tensor.contiguous().reshape(-1).view(torch.uint8)
         name = self._store(tensor, path)
-        if is_trained and self._entry is not None:
+        if is_parameter and self._entry is not None:
             self._stored_parameters[name] = self._entry, dtype
             self.parameters.add((self._entry, name))
         return ["tensor", name, attributes]
@@ -205,7 +207,7 @@ class Encoder:
             raise self._cannot_store(path, "it is a DTensor with a pending sum, or of a rare dtype")
         key = self._label + "".join(f"[{key!a}]" for key in path)
         self.sharded[key] = tensor.detach()
-        if self._entry is not None and self._is_parameter(tensor):
+        if self._entry is not None and address_of(tensor) in self._parameter_addresses:
             self.sharded_parameters[key] = self._entry
             self.parameters.add((self._entry, key))
         placements = [describe_placement(each) for each in tensor.placements]

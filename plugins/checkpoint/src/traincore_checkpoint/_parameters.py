@@ -33,7 +33,7 @@ def parameter_addresses(state: Mapping[str, Any], saved: Mapping[str, Any]) -> s
         in_modules: list[torch.Tensor] = []
         for found in _search([thing], _FEW_ITEMS):
             if isinstance(found, torch.Tensor):
-                addresses.add(address_of(found) if is_parameter(found) else 0)
+                addresses.add(address_of(found) if _is_parameter(found) else 0)
             elif isinstance(found, nn.Module):
                 in_modules += found.parameters()
             elif id(found) not in visited:  # a scheduler refers to its optimizer too
@@ -59,7 +59,7 @@ def _saved_addresses(parameters: list[torch.Tensor], saved: Any) -> set[int]:
     }
 
 
-def is_parameter(tensor: torch.Tensor) -> bool:
+def _is_parameter(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 

@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 import traincore
-from traincore import Checkpoint, ConfigError, Outcome, Run, Snapshot, hookimpl, option, split_name
+from traincore import (
+    Checkpoint,
+    ConfigError,
+    DamagedCheckpointError,
+    Outcome,
+    Run,
+    Snapshot,
+    hookimpl,
+    option,
+    split_name,
+)
 from traincore_checkpoint import _contents as contents
 from traincore_checkpoint._directory import CheckpointDirectory
 from traincore_checkpoint._mirror import Mirror
@@ -44,6 +54,7 @@ class Checkpoints:
     def __post_init__(self) -> None:
         self._scores = CurrentScores()
         self._mirror: Mirror | None = None
+        self._mirror_damage: DamagedCheckpointError | None = None
         self._state: Mapping[str, Any] = {}
 
     def validate(self) -> None:
@@ -61,11 +72,18 @@ class Checkpoints:
 
     @hookimpl
     def prepare_folder(self, folder: Path) -> None:
-        if self._mirror is not None:
-            self._mirror.fetch(folder)
+        self._mirror_damage = None
+        try:
+            if self._mirror is not None:
+                self._mirror.fetch(folder)
+        except DamagedCheckpointError as error:
+            # A restart needs no checkpoint and lists none, so the error waits for a listing.
+            self._mirror_damage = error
 
     @hookimpl
     def list_checkpoints(self, folder: Path) -> list[Checkpoint]:
+        if self._mirror_damage is not None:
+            raise self._mirror_damage
         directory = CheckpointDirectory(folder)
         return directory.describe(directory.listing())
 
@@ -77,8 +95,9 @@ class Checkpoints:
     def check_snapshot(self, snapshot: Snapshot) -> None:
         contents.check(snapshot)
 
-    @hookimpl(optionalhook=True)
+    @hookimpl
     def set_aside_checkpoints(self, folder: Path) -> None:
+        self._mirror_damage = None
         CheckpointDirectory(folder).set_aside_all()
 
     @hookimpl

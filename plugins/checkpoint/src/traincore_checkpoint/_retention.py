@@ -121,6 +121,7 @@ class Retention:
         names = [each.name for each in candidates]
         epoch_ends = [each.name for each in candidates if each.ends_epoch]
         best, earlier_best = self._best(oldest_first)
+        milestones = {each.name for each in candidates if self._is_milestone(each.step)}
         finite, unchecked = _last_finite(oldest_first)
         kept_by_reason = {
             "newest": names[-1:],
@@ -128,9 +129,9 @@ class Retention:
             "best": best,
             "earlier best": earlier_best - best,
             "epoch": epoch_ends[-policy.keep_epochs :] if policy.keep_epochs else [],
-            "milestone": [each.name for each in candidates if self._is_milestone(each.step)],
+            "milestone": milestones,
             "finite": finite,
-            "unchecked": unchecked,
+            "unchecked": set(unchecked) - milestones - best - earlier_best,
         }
         reasons: dict[str, list[str]] = {}
         for reason, kept in kept_by_reason.items():

@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -69,13 +69,11 @@ class TensorFile:
         The widest elements come first, which aligns every tensor although the format allows no
         gaps. Parameters of one entry and dtype are adjacent, so that one call can scan them all.
         """
-        groups: dict[object, int] = {}
-
-        def order(name: str) -> tuple[int, int]:
-            group = groups.setdefault(self.parameters.get(name), len(groups))
-            return -self.tensors[name].itemsize, group
-
-        names = sorted(self.tensors, key=order)
+        groups: dict[object, list[str]] = {}
+        for name, group in self.parameters.items():
+            groups.setdefault(group, []).append(name)
+        others = [name for name in self.tensors if name not in self.parameters]
+        names = sorted(chain(*groups.values(), others), key=lambda n: -self.tensors[n].itemsize)
         return replace(self, tensors={name: self.tensors[name] for name in names})
 
     def header(self) -> bytes:

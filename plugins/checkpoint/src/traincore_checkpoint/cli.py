@@ -175,14 +175,18 @@ def _prunable(
             if drop_earlier:
                 retention = Retention(retention.policy, {})
             retention = retention.overridden(**options)
-            kept = retention.reasons_to_keep(manifests)
+            reasons = retention.reasons_to_keep(manifests)
+            kept = {name for name in reasons if reasons[name] != ["unchecked"]}
             if not directory.deletable(manifests, kept):
                 return []
             verify(directory.path / list(listing)[-1])  # if it is damaged, the others are needed
-            if manifests[-1].finite is None:
+            if not manifests[-1].finite and any(each.finite is None for each in manifests):
                 from traincore_checkpoint._divergence import scan_unchecked  # imports torch
 
-                kept |= retention.reasons_to_keep(scan_unchecked(directory.path, manifests))
+                scanned = scan_unchecked(directory.path, manifests)
+                # That scan also counts buffers, so it is trusted only if it finds a finite one.
+                has_finite = any(each.finite for each in scanned)
+                kept |= set(retention.reasons_to_keep(scanned) if has_finite else reasons)
             return directory.deletable(manifests, kept)
 
 
