@@ -30,21 +30,21 @@ def keeps_its_best(folder, state, after_evaluation):
     return 2 in kept(folder)
 
 
-def wrapped(model):
-    return SimpleNamespace(
-        net=model, state_dict=model.state_dict, load_state_dict=model.load_state_dict
-    )
+def wrapped(model, **attributes):
+    methods = {"state_dict": model.state_dict, "load_state_dict": model.load_state_dict}
+    return SimpleNamespace(**methods, **attributes)
 
 
 @pytest.mark.parametrize(
     "state_of",
     [
         lambda model: {"model": model},
+        lambda model: {"agent": wrapped(model, net=model)},
         lambda model: {"agent": wrapped(model)},
         lambda model: {"table": {"weights": model.state_dict()}},
         lambda model: {"table": {"row": model.weight.data[1]}},
     ],
-    ids=["module", "wrapper", "dict", "view"],
+    ids=["module", "wrapper", "only methods", "dict", "view"],
 )
 @pytest.mark.parametrize("trains_the_model", [True, False])
 def test_an_optimizer_outside_the_state(trains_the_model, state_of, tmp_path):

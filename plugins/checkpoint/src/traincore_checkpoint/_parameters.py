@@ -1,4 +1,4 @@
-"""Finding the live tensors behind a run's state, without calling any `state_dict`.
+"""Finding the live tensors behind a run's state, and which of them are parameters.
 
 A `state_dict` detaches its tensors, so a snapshot does not show which of them are parameters.
 They share their memory with the live ones, so addresses are compared instead.
@@ -78,9 +78,14 @@ class SavedTensors:
         self._entries = list(state.values())
         # The tensors are held so that no other tensor can take one of their addresses.
         self._by_storage: dict[int, torch.Tensor] = {}
-        for found in _search(self._entries, _MANY_ITEMS):
-            tensors = [found] if isinstance(found, torch.Tensor) else _parameters_of(found)
-            self._by_storage |= {_storage_address(tensor): tensor for tensor in tensors}
+        for entry in self._entries:
+            found = list(_search([entry], _MANY_ITEMS))
+            # `state_dict` is the last resort, because it may be a collective of all ranks.
+            if not found and hasattr(entry, "state_dict"):
+                found = list(_search([entry.state_dict()], _MANY_ITEMS))
+            for each in found:
+                tensors = [each] if isinstance(each, torch.Tensor) else _parameters_of(each)
+                self._by_storage |= {_storage_address(tensor): tensor for tensor in tensors}
         self._by_storage.pop(0, None)
 
     def are_changed_by(self, optimizer: Optimizer) -> bool:
