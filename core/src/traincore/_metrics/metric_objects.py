@@ -1,9 +1,20 @@
-"""Logged torchmetrics metrics: computed once over their pass, and reset before the next."""
+"""Logged torchmetrics metrics: computed once over their pass, and reset before the next.
 
-from collections.abc import Mapping
+After a resume in mid-pass, a metric that is in the run's state has been restored with it. Any other
+is first seen when it is logged again, and the batches from before the resume are merged in then.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
+from traincore._compat import metrics as compat
 from traincore._ranks.base import SingleProcess
+from traincore._state import metrics
+from traincore._state.modules import layers_in
+from traincore._state.trees import copy_tree
 from traincore._utils.messages import describe, warn
 from traincore._values.means import means_of_entries
 from traincore._values.numbers import Value, resolve, take_number
@@ -18,7 +29,7 @@ def numbers_of(name: str, result: object) -> dict[str, Value]:
 
 def batch_numbers(name: str, metric: Any) -> dict[str, Value]:
     """What the metric returned when it was last called. `update` alone leaves nothing."""
-    result = getattr(metric, "_forward_cache", None)
+    result = compat.batch_result(metric)
     return {} if result is None else numbers_of(name, result)
 
 
@@ -28,14 +39,22 @@ class MetricObjects:
     def __init__(
         self, saved: Mapping[str, Any] | None = None, state: Mapping[str, Any] | None = None
     ) -> None:
+        """`saved` is from `state_dict`, and `state` is the run's."""
         self.by_name: dict[str, Any] = {}
         self._saved = dict(saved or {})  # from before a resume, until the name is logged again
+        self._merged: set[int] = set()
+        self._names = dict.fromkeys(self._saved)
+        if any("place" in each for each in self._saved.values()):
+            places = _places(state or {})
+            for name, each in list(self._saved.items()):
+                if (metric := places.get(tuple(each.get("place", ())))) is not None:
+                    self.by_name[name] = metric
+                    del self._saved[name]
 
     def add(self, name: str, metric: Any) -> None:
-        is_new = all(metric is not other for other in self.by_name.values())
         self.by_name[name] = metric
-        if (saved := self._saved.pop(name, None)) and is_new:
-            _merge(name, metric, saved["parts"])
+        if saved := self._saved.pop(name, None):
+            self._merge(name, metric, saved["parts"])
 
     def compute(self, ranks: SingleProcess) -> dict[str, dict[str, float]]:
         """Each metric's numbers, the same on all ranks."""
@@ -46,7 +65,7 @@ class MetricObjects:
             everywhere = ranks.size > 1 and all(name in theirs for theirs in names)
             results[name] = _results(name, self.by_name[name], sync=everywhere)
         if len(set(map(frozenset, names))) == 1:
-            return {name: results[name] for name in (*self._saved, *names[0])}
+            return {name: results[name] for name in (*self._names, *names[0])}
         warn(
             "a metric object was not logged on every rank, so its value is the plain mean of "
             "the ranks that logged it. Give each rank a batch."
@@ -58,49 +77,70 @@ class MetricObjects:
     def state_dict(
         self, ranks: SingleProcess, state: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        parts = {name: saved["parts"] for name, saved in self._saved.items()}
-        parts |= {name: _parts_state(metric) for name, metric in self.by_name.items()}
-        results = self.compute(ranks)
-        return {name: {"results": results[name], "parts": parts[name]} for name in parts}
+        """Leaves out the parts that are saved with the run's `state`."""
+        places = {id(v): k for k, v in _places(state or {}).items()} if self.by_name else {}
+        saved = {name: dict(each) for name, each in self._saved.items()}
+        for name, metric in self.by_name.items():
+            own = {k: part for k, part in _parts(metric).items() if id(part) not in places}
+            saved[name] = {"parts": metrics.capture(own)}
+            if id(metric) in places:
+                saved[name]["place"] = places[id(metric)]
+        with _undisturbed(self.by_name):
+            results = self.compute(ranks)
+        return {name: each | {"results": results[name]} for name, each in saved.items()}
+
+    def _merge(self, name: str, metric: Any, saved: dict[str, Any] | list[Any]) -> None:
+        try:
+            if not (parts := _parts(metric)):
+                raise TypeError("it is not a torchmetrics metric")
+            states = _from_list(parts, saved) if isinstance(saved, list) else saved
+            for prefix, state in copy_tree(states).items():
+                if state is None:
+                    raise TypeError("its state could not be stored")
+                if id(part := parts[prefix]) not in self._merged:  # it may be logged twice
+                    self._merged.add(id(part))
+                    compat.merge_earlier(part, state)
+        except Exception as error:
+            warn(
+                f"the metric {name!r} cannot take up its state from before the resume "
+                f"({describe(error)}), so this epoch's value covers only the later batches. "
+                "Put the metric in the run's state."
+            )
 
 
 def _results(name: str, metric: Any, *, sync: bool) -> dict[str, float]:
-    modules = metric.modules() if hasattr(metric, "modules") and not sync else ()
-    syncing = [part for part in modules if getattr(part, "_to_sync", False)]
-    try:
-        for part in syncing:
-            part._to_sync = False
+    with compat.without_syncing(() if sync else _parts(metric).values()):
         return {key: resolve(value) for key, value in numbers_of(name, metric.compute()).items()}
-    finally:
-        for part in syncing:
-            part._to_sync = True
 
 
-def _parts(metric: Any) -> list[Any]:
-    """A metric and those nested in it that hold state which `state=` would not have saved."""
-    modules = metric.modules() if hasattr(metric, "modules") else ()
-    return [part for part in modules if hasattr(part, "merge_state") and not part.state_dict()]
+def _parts(metric: Any) -> dict[str, nn.Module]:
+    return metrics.parts_in(layers_in(metric)) if isinstance(metric, nn.Module) else {}
 
 
-def _parts_state(metric: Any) -> list[dict[str, Any]]:
-    return [dict(part.metric_state) for part in _parts(metric)]
+def _places(state: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+    """The entries of the state and the layers of its modules, by entry and prefix."""
+    return {
+        (name, prefix): each
+        for name, thing in state.items()
+        for prefix, each in (
+            layers_in(thing) if isinstance(thing, nn.Module) else {"": thing}
+        ).items()
+    }
 
 
-def _merge(name: str, metric: Any, saved_parts: list[dict[str, Any]]) -> None:
+@contextmanager
+def _undisturbed(by_name: Mapping[str, Any]) -> Iterator[None]:
+    """Saving must not count as computing: `MinMaxMetric` remembers each result."""
+    before = [(p, dict(vars(p))) for metric in by_name.values() for p in _parts(metric).values()]
     try:
-        if not hasattr(metric, "modules"):
-            raise TypeError("it is not a torchmetrics metric")
-        merged: set[int] = set()  # a collection's members may share their tensors
-        for part, saved in zip(_parts(metric), saved_parts, strict=True):
-            if saved and merged.isdisjoint(map(id, part.metric_state.values())):
-                merged.update(map(id, part.metric_state.values()))
-                part.merge_state({key: _to(value, part.device) for key, value in saved.items()})
-    except Exception as error:
-        warn(
-            f"the metric {name!r} cannot take up its state from before the resume "
-            f"({describe(error)}), so this epoch's value covers only the later batches."
-        )
+        yield
+    finally:
+        for part, attributes in before:
+            vars(part).update(attributes)
 
 
-def _to(state: Any, device: Any) -> Any:
-    return [item.to(device) for item in state] if isinstance(state, list) else state.to(device)
+def _from_list(parts: Mapping[str, Any], saved: list[Any]) -> dict[str, Any]:
+    """Release 0.1.0 saved a list: the values of the metrics that had an empty `state_dict`."""
+    prefixes = [k for k, v in parts.items() if hasattr(v, "merge_state") and not v.state_dict()]
+    pairs = zip(prefixes, saved, strict=True)
+    return {prefix: {"values": values, "counters": {}} for prefix, values in pairs}

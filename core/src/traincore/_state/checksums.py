@@ -8,12 +8,13 @@ import torch
 
 
 def checksum(value: object) -> int:
+    """Equal for equal values, on whatever device their tensors are."""
     output = io.BytesIO()
-    _Summer(output).dump(value)
+    _ChecksumPickler(output).dump(value)
     return zlib.crc32(output.getbuffer())
 
 
-class _Summer(pickle.Pickler):
+class _ChecksumPickler(pickle.Pickler):
     """Uses pickle only to walk the structure. The bytes go nowhere but into the checksum."""
 
     def __init__(self, output: io.BytesIO) -> None:

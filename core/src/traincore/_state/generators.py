@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from traincore._compat.generators import mps_generator
+
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -47,7 +49,7 @@ def global_generators() -> dict[str, Any]:
         if backend.is_initialized():
             generators |= {str(each.device): each for each in backend.default_generators}
     if torch.backends.mps.is_available():
-        generators["mps"] = torch.mps._get_default_mps_generator()
+        generators["mps"] = mps_generator()
     return generators
 
 

@@ -1,23 +1,49 @@
-"""A module's state under its bare keys, whichever wrappers it is in."""
+"""A module's layers, tensors and state under their bare keys, whichever wrappers it is in."""
 
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+from traincore._compat import modules as compat
+
+Layers = Mapping[str, nn.Module]
+"""Modules by the prefix of their bare keys, such as `""` and `"blocks.0."`."""
+
+
+def layers_in(module: nn.Module) -> dict[str, nn.Module]:
+    """The module and all that is nested in it, less the wrappers."""
+    return {bare: each for _, bare, each, wraps in _walk(module) if not wraps}
+
+
+def parameters_in(layers: Layers) -> dict[str, torch.Tensor]:
+    return {
+        prefix + name: parameter
+        for prefix, layer in layers.items()
+        for name, parameter in compat.own_parameters(layer)
+        if parameter is not None
+    }
+
+
+def buffers_in(layers: Layers) -> dict[str, torch.Tensor]:
+    return {
+        prefix + name: buffer
+        for prefix, layer in layers.items()
+        for name, buffer in compat.own_buffers(layer)
+        if buffer is not None
+    }
 
 
 def bare_state(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict()
-    return dict(zip(_bare_names(module, state), state.values(), strict=True))
+    return dict(zip(_bare_keys(module, state), state.values(), strict=True))
 
 
 def bare_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    return dict(zip(_bare_names(module, parameters), parameters.values(), strict=True))
+    return dict(zip(_bare_keys(module, parameters), parameters.values(), strict=True))
 
 
 def misfits(module: nn.Module, saved: object) -> list[str]:
@@ -28,10 +54,11 @@ def misfits(module: nn.Module, saved: object) -> list[str]:
     problems = [f"{key} is missing from the checkpoint" for key in live if key not in saved]
     problems += [f"{key} is only in the checkpoint" for key in saved if key not in live]
     # Buffers are left to load_state_dict: some modules resize theirs as they load.
-    for key, parameter in bare_parameters(module).items():
+    for key, parameter in parameters_in(layers_in(module)).items():
         stored = saved.get(key)
-        is_lazy = isinstance(parameter, nn.UninitializedParameter)
-        if isinstance(stored, torch.Tensor) and not is_lazy and stored.shape != parameter.shape:
+        if not isinstance(stored, torch.Tensor) or is_lazy(parameter):
+            continue
+        if stored.shape != parameter.shape:
             problems.append(
                 f"{key} has shape {tuple(parameter.shape)}, "
                 f"but {tuple(stored.shape)} in the checkpoint"
@@ -41,47 +68,40 @@ def misfits(module: nn.Module, saved: object) -> list[str]:
 
 def load_bare_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
     live = module.state_dict()
-    state: Any = OrderedDict(zip(live, (saved[k] for k in _bare_names(module, live)), strict=True))
-    state._metadata = getattr(live, "_metadata", None)  # without it, layers assume old formats
-    module.load_state_dict(state)
+    values = (saved[key] for key in _bare_keys(module, live))
+    module.load_state_dict(compat.with_versions(zip(live, values, strict=True), live))
 
 
-def modules_in_eval_mode(module: nn.Module) -> list[str]:
-    return [name for name, each in _bare_modules(module) if not each.training]
+def in_eval_mode(layers: Layers) -> list[str]:
+    return [prefix for prefix, layer in layers.items() if not layer.training]
 
 
-def set_modes(module: nn.Module, in_eval_mode: list[str]) -> None:
-    names = set(in_eval_mode)
-    for name, each in _bare_modules(module):
-        each.training = name not in names
+def set_modes(module: nn.Module, eval_prefixes: list[str]) -> None:
+    prefixes = set(eval_prefixes)
+    # Backwards, because a shared layer may have been saved under its first name alone.
+    for _, bare, each, _ in reversed(_walk(module)):
+        each.training = bare not in prefixes
 
 
-def learning(module: nn.Module, unless: Mapping[str, bool]) -> dict[str, bool]:
-    """Each parameter's `requires_grad`, where it is not as in `unless`."""
-    flags = ((name, each.requires_grad) for name, each in bare_parameters(module).items())
-    return {name: flag for name, flag in flags if unless.get(name) is not flag}
+def _walk(module: nn.Module) -> list[tuple[str, str, nn.Module, str | None]]:
+    """Each module after its parent: its prefix, its bare prefix, itself, and what it wraps."""
+    found = []
+
+    def visit(prefix: str, bare: str, each: nn.Module) -> None:
+        wraps = compat.wrapped_name(each)
+        found.append((prefix, bare, each, wraps))
+        for name, child in compat.children(each):
+            if child is not None:
+                visit(f"{prefix}{name}.", bare if name == wraps else f"{bare}{name}.", child)
+
+    visit("", "", module)
+    return found
 
 
-def set_learning(module: nn.Module, flags: Mapping[str, bool]) -> None:
-    for name, parameter in bare_parameters(module).items():
-        if name in flags:
-            parameter.requires_grad_(flags[name])
-
-
-def _bare_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    named = {f"{name}." if name else "": each for name, each in module.named_modules()}
-    return list(zip(_bare_names(module, named), named.values(), strict=True))
-
-
-def _bare_names(module: nn.Module, keys: Mapping[str, Any]) -> list[str]:
-    wrappings = []
-    for name, each in module.named_modules(remove_duplicate=False):
-        prefix = f"{name}." if name else ""
-        if isinstance(each, _WRAPPERS):
-            wrappings.append((f"{prefix}module.", prefix))
-        elif "_orig_mod" in each._modules:  # torch.compile, recognised without importing it
-            wrappings.append((f"{prefix}_orig_mod.", prefix))
-    names = list(keys)
-    for wrapped, bare in reversed(wrappings):  # the innermost first
-        names = [bare + n.removeprefix(wrapped) if n.startswith(wrapped) else n for n in names]
-    return names
+def _bare_keys(module: nn.Module, keys: Iterable[str]) -> list[str]:
+    bare = list(keys)
+    for prefix, _, _, wraps in reversed(_walk(module)):  # the innermost wrapper first
+        if wraps:
+            inner = f"{prefix}{wraps}."
+            bare = [prefix + k.removeprefix(inner) if k.startswith(inner) else k for k in bare]
+    return bare

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from traincore._state import configs
+from traincore._state.plain_values import SCALAR_TYPES
+
 _CONTAINERS = (dict, list, tuple, deque)
 _MAX_DEPTH = 200  # a store refuses what is deeper, and cycles, with the key
-_SCALARS = {type(None), bool, int, float, str, bytes}
 
 
 def tensors_in(tree: Any, within: tuple[int, ...] = ()) -> Iterator[torch.Tensor]:
@@ -18,7 +20,7 @@ def tensors_in(tree: Any, within: tuple[int, ...] = ()) -> Iterator[torch.Tensor
     elif isinstance(tree, _CONTAINERS) and id(tree) not in within and len(within) < _MAX_DEPTH:
         within = (*within, id(tree))
         for item in tree.values() if isinstance(tree, dict) else tree:
-            if type(item) not in _SCALARS:
+            if type(item) not in SCALAR_TYPES:
                 yield from tensors_in(item, within)
 
 
@@ -113,8 +115,12 @@ class InPlace:
 
     def restore(self, live: Any, saved: Any, own: Any) -> Any:
         """Return what should stand where `live` does. `own` is a private copy of `saved`."""
+        if type(saved) in SCALAR_TYPES:
+            return own
         if isinstance(saved, torch.Tensor):
             return self._restore_tensor(live, saved, own)
+        if configs.is_config(live):
+            return configs.made_like(live, own, in_place=True)
         reusable = type(live) is type(saved) and id(live) not in self._containers
         if isinstance(saved, dict):
             return self.restore_dict(live if reusable else copy.copy(own), saved, own)

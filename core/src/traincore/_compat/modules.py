@@ -1,0 +1,73 @@
+"""The insides of `nn.Module`: wrappers, a layer's own tensors and attributes, and versions."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_COMPILED = "_orig_mod"  # recognises torch.compile's wrapper without importing it
+_SHARDED = "_fsdp_wrapped_module"  # recognises the first FSDP, whose attributes are not state
+_TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
+
+
+def wrapped_name(module: nn.Module) -> str | None:
+    """For a data-parallel or compiled wrapper, the name of the child that it wraps."""
+    if isinstance(module, _PARALLEL):
+        return "module"
+    return _COMPILED if _COMPILED in module._modules else None
+
+
+def children(module: nn.Module) -> Collection[tuple[str, nn.Module | None]]:
+    """Like `named_children`, but faster, and a shared child comes under each of its names."""
+    return module._modules.items()
+
+
+def own_parameters(module: nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
+    return module._parameters.items()
+
+
+def own_buffers(module: nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
+    return module._buffers.items()
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds outside its `state_dict`: attributes and non-persistent buffers."""
+    if _SHARDED in module._modules:
+        return {}
+    found = {name: value for name, value in vars(module).items() if name not in _TORCHS_ATTRIBUTES}
+    for name in module._non_persistent_buffers_set:
+        if name in module._buffers:
+            found[name] = module._buffers[name]
+    return found
+
+
+def is_buffer(module: nn.Module, name: str) -> bool:
+    return name in module._buffers
+
+
+def set_attribute(module: nn.Module, name: str, value: Any, *, as_buffer: bool) -> None:
+    """Set what `own_attributes` gives, without running a setter of the user's."""
+    if name in module._parameters or name in module._modules:
+        return
+    if name in module._buffers:
+        module._buffers[name] = value
+    elif as_buffer and not hasattr(module, name):
+        module.register_buffer(name, value, persistent=False)
+    else:
+        vars(module)[name] = value
+
+
+def with_versions(state: Iterable[tuple[str, Any]], live: Mapping[str, Any]) -> dict[str, Any]:
+    """A `state_dict` with the layer versions of `live`. Without them, layers assume old formats."""
+    result: Any = OrderedDict(state)
+    result._metadata = getattr(live, "_metadata", None)
+    versioned: dict[str, Any] = result
+    return versioned
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """A number that grows with each change in place, except those made through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,77 @@
+"""What the run has done to one entry that the entry's contents do not show."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from traincore._state import entries, metrics, modules, optimizers, param_groups, schedulers
+from traincore._state.attributes import AttributeTracker
+from traincore._state.tensor_flags import FlagTracker, set_flags
+
+DETAILS = ("eval_mode", "requires_grad", "attributes", "groups", *entries.LOADING_DETAILS)
+"""The keys under which a checkpoint has such details, each a mapping by the entry's name."""
+
+
+class EntryTracker:
+    """Follows one entry from the moment that it joins the run, before anything is restored."""
+
+    def __init__(self, thing: Any) -> None:
+        self._thing = thing
+        layers, parameters = self._look()
+        self._flags = FlagTracker(parameters, modules.buffers_in(layers))
+        self._attributes = AttributeTracker(layers)
+        self._is_optimizer = optimizers.is_optimizer(thing)
+        self.first_groups = param_groups.groups_of(thing) if self._is_optimizer else []
+        self._had_changed_groups = False
+
+    def before_training(self) -> None:
+        layers, parameters = self._look()
+        self._flags.before_training(parameters)
+        self._attributes.before_training(layers)
+
+    def capture(self, names: Mapping[int, str]) -> dict[str, Any]:
+        """The details that apply, by key. `names` has the names of tensors, by id."""
+        thing = self._thing
+        if self._is_optimizer:
+            first, was_changed = self.first_groups, self._had_changed_groups
+            return {
+                "groups": param_groups.layout_of(thing, first, names, was_changed=was_changed),
+                "parameter_dtypes": optimizers.parameter_dtypes(thing),
+            }
+        layers, parameters = self._look()
+        details = {
+            "eval_mode": modules.in_eval_mode(layers),
+            "requires_grad": self._flags.changed_flags(parameters),
+            "dtypes": self._flags.changed_dtypes(parameters, modules.buffers_in(layers)),
+            "attributes": self._attributes.capture(layers),
+            "metrics": metrics.capture(metrics.parts_in(layers)),
+            "functions": schedulers.is_scheduler(thing) and schedulers.function_indices(thing),
+        }
+        return {key: value for key, value in details.items() if value}
+
+    def restore(self, details: Mapping[str, Any]) -> None:
+        """Called once the entry's contents are loaded."""
+        self._had_changed_groups = "removed" in details.get("groups", ())
+        if saved := details.get("attributes"):
+            self._attributes.restore(self._look()[0], saved)
+
+    def finish_restore(self, details: Mapping[str, Any], *, has_attributes: bool) -> None:
+        """Undo what repeated code did, if the checkpoint tells which attributes had changed."""
+        layers, parameters = self._look()
+        if has_attributes:
+            self._flags.undo_repeated_changes(parameters)
+            self._attributes.undo_repeated_changes(layers)
+        set_flags(parameters, details.get("requires_grad", {}))
+        if isinstance(self._thing, nn.Module):
+            modules.set_modes(self._thing, details.get("eval_mode", []))
+
+    def _look(self) -> tuple[modules.Layers, dict[str, Any]]:
+        if not isinstance(self._thing, nn.Module):
+            return {}, entries.parameters_of(self._thing)
+        layers = modules.layers_in(self._thing)
+        return layers, modules.parameters_in(layers)
+
+
+def details_of(name: str, rest: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: rest[key][name] for key in DETAILS if name in rest.get(key, ())}
