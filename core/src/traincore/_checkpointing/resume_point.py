@@ -1,12 +1,14 @@
 """Choosing the checkpoint that an attempt resumes from. Nothing here changes the disk."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from traincore._checkpointing.reader import CheckpointReader
+from traincore._folder.command import without_secrets
 from traincore._folder.provenance import script_checksum
 from traincore._folder.run_file import RUN_FILE
 from traincore._types.checkpoints import Checkpoint, Snapshot
@@ -31,6 +33,8 @@ class ResumePoint:
     """The reason for a stop that was saved here, if no attempt has lived to carry it out."""
     was_completed: bool = False
     """The attempt that saved it ran to the script's end."""
+    is_same_command: bool = False
+    """The attempt that saved it had this attempt's command line."""
 
     @property
     def attempt(self) -> int:
@@ -87,7 +91,13 @@ def _own_checkpoint(
         point = _avoid_empty_pass(point, failed, reader.list(folder))
     outcomes = [a.get("outcome") for a in attempts if a.get("number", 0) >= point.attempt]
     stop = None if "stopped" in outcomes else point.snapshot.internal["loop"].get("stop")
-    return replace(point, stop=stop, was_completed=outcomes[:1] == ["completed"])
+    saver = next((each for each in attempts if each.get("number") == point.attempt), {})
+    return replace(
+        point,
+        stop=stop,
+        was_completed=saver.get("outcome") == "completed",
+        is_same_command=saver.get("command") == without_secrets(sys.argv),
+    )
 
 
 def _failed_in_empty_pass(attempts: Attempts) -> set[str]:

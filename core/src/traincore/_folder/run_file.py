@@ -47,8 +47,9 @@ def read_run(path: str | os.PathLike[str]) -> RunInfo:
     if info is None:
         raise ConfigError(f"{folder} is not a run's folder: it has no {RUN_FILE}.")
     if info.status == "running" and not _has_writer(folder):
-        info = read_run_file(folder) or info  # it may have ended just now
-        if info.status == "running":
+        # It may have ended just now, and another attempt may even have started.
+        attempts, info = len(info.attempts), read_run_file(folder) or info
+        if info.status == "running" and len(info.attempts) == attempts:
             return replace(info, status="killed")
     return info
 

@@ -48,6 +48,10 @@ class Boundaries:
         asked = self._is_stop_agreed or (self.ranks.size == 1 and self._wants_to_stop())
         return asked or self.position.step >= self._last_step
 
+    @property
+    def unsaved_steps(self) -> int:
+        return self.position.steps_begun - self._steps_at_last_save
+
     def cross(
         self, capture: Callable[[], LoopState], *, ends_epoch: bool, is_last: bool = False
     ) -> None:
@@ -77,7 +81,7 @@ class Boundaries:
         self._report_commit()
 
     def warn_of_unsaved_steps(self) -> None:
-        unsaved = self.position.steps_begun - self._steps_at_last_save
+        unsaved = self.unsaved_steps
         if unsaved and self.saver is not None and not self.requests.no_save:
             warn(
                 f"the last {unsaved} step(s) are in no checkpoint, because `break` is no boundary. "

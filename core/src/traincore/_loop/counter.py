@@ -22,6 +22,10 @@ class LoopProgress:
     """The calls that were left with `break`, each with the epoch that came next."""
     is_own_loop: bool = False
     """Whether the script's first training pass was outside `epochs`."""
+    has_user_steps: bool = False
+    """Whether the script has used `train_step`."""
+    step_loops: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """What `UserLoop` knows of each epoch that is a bare loop of `train_step`s."""
     passes: int = 0
     """How many training passes have begun in this epoch."""
     epoch_step: int = 0
@@ -69,6 +73,12 @@ class PassCounter:
             fast_forward.begin_repeating()
         return progress.next_epoch < count
 
+    @property
+    def finished_epochs(self) -> int:
+        if self.fast_forward is None:
+            return self.progress.next_epoch - self.position.in_epoch
+        return self.fast_forward.snapshot.epoch + self.fast_forward.snapshot.ends_epoch
+
     def is_new_epoch(self) -> bool:
         """Whether a pass outside `epochs`, which counts as an epoch, is still to be run."""
         self.progress.is_own_loop |= not self.progress.loops
@@ -81,7 +91,8 @@ class PassCounter:
         position, progress = self.position, self.progress
         if self.fast_forward is not None:
             saved = self.fast_forward.saved["trail"]
-            position.step = saved["epoch_step"]
+            if not saved.get("has_user_steps"):  # such a loop tells by `run.step` what is left
+                position.step = saved["epoch_step"]
             self.registry.restore_generators(saved["epoch_generators"])
         position.epoch = progress.next_epoch
         progress.next_epoch, progress.passes = position.epoch + 1, 0
@@ -117,6 +128,8 @@ class PassCounter:
         self.position.step = fast_forward.snapshot.step
         self.progress.pass_generators = saved["pass_generators"]
         self.progress.gap_generators = dict(saved.get("gap_generators", {}))
+        self.progress.has_user_steps |= saved.get("has_user_steps", False)
+        self.progress.step_loops = {**saved.get("step_loops", {}), **self.progress.step_loops}
         fast_forward.finish()
         self.stop_if_asked()
 

@@ -24,7 +24,8 @@ class FastForward:
         """Whether the script has started a training loop."""
         self.held: list[Draft] = []
         """What was logged since the latest training loop started."""
-        self._stop = target.stop
+        self.stop = target.stop
+        self.has_restored_generators = False
         self._registry = registry
         self._recorder = recorder
         self._requests = requests
@@ -52,6 +53,11 @@ class FastForward:
         if self._rollbacks:
             self._rollbacks.append(self._registry.copy_for_rollback([name]))
 
+    def restore_generators_now(self) -> None:
+        """For a script whose next draws belong to the step after the checkpoint."""
+        self.has_restored_generators = True
+        self._registry.restore_generators(self.snapshot.internal["kept"]["generators"])
+
     def repeat_evaluation(self) -> Callable[[], None]:
         """Return a function that undoes an evaluation's effects, to call when it ends."""
         roll_back = None if self._rollbacks else self._registry.copy_for_rollback()
@@ -61,6 +67,8 @@ class FastForward:
             self._requests.stop, self._requests.no_save = requests.stop, requests.no_save
             if roll_back is not None:
                 roll_back()
+            if self.has_restored_generators:
+                self.restore_generators_now()
 
         return undo
 
@@ -77,7 +85,7 @@ class FastForward:
         self._recorder.load_latest(self.snapshot.metrics)
         self._requests.checkpoint = self._requests.no_save = False
         if self._requests.stop is None:
-            self._requests.stop = self._stop
+            self._requests.stop = self.stop
 
     def abandon(self) -> None:
         """The script ran its training loops, but they ended before the position."""

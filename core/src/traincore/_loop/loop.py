@@ -1,7 +1,8 @@
 """The loop's three generators: epochs, a training pass and an evaluation pass."""
 
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +13,10 @@ from traincore._data.groups import with_group_sizes
 from traincore._data.resumer import LoaderResumer
 from traincore._data.sources import Source
 from traincore._data.tracked import without_persistence
+from traincore._loop.added_loaders import AddedLoaders
 from traincore._loop.boundaries import Boundaries
 from traincore._loop.counter import PassCounter
+from traincore._loop.feeds import PAUSE, StepCount, StepFeed
 from traincore._loop.nesting import Level, Nesting, OpenLoop
 from traincore._loop.pass_settings import PassSettings
 from traincore._loop.requests import Requests
@@ -29,13 +32,7 @@ from traincore._values.draft import Draft
 from traincore._values.means import PhaseMetrics
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class StepCount:
-    """Stands in for the loader of `run.steps`, whose batches are the steps' indices."""
-
-    count: int
+Loader = Iterable[T] | StepCount | StepFeed
 
 
 @dataclass(kw_only=True)
@@ -63,6 +60,8 @@ class Loop:
         """Whether a resume has run a training pass that had no batch left."""
         self._training: tuple[Pass, Source] | None = None
         self._pass_was_cut = False
+        saved = self.counter.fast_forward.saved if self.counter.fast_forward else {}
+        self.added_loaders = AddedLoaders(self.loaders, self.counter, dict(saved.get("added", {})))
 
     def epochs(self, count: int) -> Iterator[int]:
         self._before_training(Level.EPOCH)
@@ -76,9 +75,22 @@ class Loop:
             self.position.epochs_asked = None
         self.counter.end_loop()
 
+    @contextmanager
+    def epoch(self, count: int | None) -> Iterator[int | None]:
+        """One turn of a loop over epochs that the user owns. Gives None after a stop."""
+        self._before_training(Level.EPOCH)
+        self.counter.skip_epochs(sys.maxsize, loop=None)
+        if self.boundaries.halted and self.counter.fast_forward is None:
+            yield None
+            return
+        self.position.epochs_asked = count
+        with self._epoch(is_last=count is None or self.counter.progress.next_epoch + 1 >= count):
+            yield self.position.epoch
+        self.position.epochs_asked = None
+
     def train(
-        self, loader: Iterable[T] | StepCount, accumulate: int, length: int | None
-    ) -> Iterator[T]:
+        self, loader: Loader[T], accumulate: int, length: int | None
+    ) -> Generator[T, None, None]:
         """Makes as few calls as it can, because a step's arithmetic leaves the caches cold."""
         hooks, outputs, resume_check = self.hooks, self.outputs, self.resume_check
         position, recorder, boundaries = self.position, self.recorder, self.boundaries
@@ -93,6 +105,10 @@ class Loop:
                 if left_in_group:
                     left_in_group -= 1
                     current.should_step = not left_in_group
+                elif group_size == PAUSE:
+                    yield batch
+                    self.nesting.return_to(frame)
+                    continue
                 else:
                     left_in_group = group_size - 1
                     current.should_step, current.group_size = not left_in_group, group_size
@@ -131,6 +147,25 @@ class Loop:
     def evaluate(
         self, loader: Iterable[T], name: str, length: int | None, local: bool
     ) -> Iterator[T]:
+        hooks, source = self.hooks, None
+        with self.evaluation(name, length, local, lambda: source and source.leave()) as opened:
+            current, frame = opened
+            if self.counter.fast_forward is None:
+                source = self.loaders.start(loader, name)
+            for batch in source.batches() if source else without_persistence(loader):
+                current.batch = current.done
+                hooks.on_batch_start(batch)
+                yield batch
+                self.nesting.return_to(frame)
+                hooks.on_batch_end(batch)
+                self.outputs.clear()
+                current.done += 1
+
+    @contextmanager
+    def evaluation(
+        self, name: str, length: int | None, local: bool, on_break: Callable[[], object]
+    ) -> Iterator[tuple[Pass, OpenLoop]]:
+        """Set up and end an evaluation pass around its batches."""
         self.nesting.end_frames_from(Level.EVALUATION)
         hooks, outputs, fast_forward = self.hooks, self.outputs, self.counter.fast_forward
         ranks = SingleProcess() if local else self.ranks
@@ -138,11 +173,11 @@ class Loop:
         undo = fast_forward.repeat_evaluation() if fast_forward else None
         outer_outputs = dict(outputs)
         outputs.clear()
-        current, source = Pass(name, length), None
+        current = Pass(name, length)
 
         def end(*, early: bool = False) -> None:
-            if early and source is not None:
-                source.leave()
+            if early:
+                on_break()
             hooks.on_evaluation_finishing()
             self._send_event(PassEnded, current)
             hooks.on_evaluation_end(self.recorder.end_evaluation(ranks))
@@ -155,17 +190,15 @@ class Loop:
         self._open_pass(current)
         with self.nesting.open(Level.EVALUATION, partial(end, early=True)) as frame:
             hooks.on_evaluation_start()
-            if fast_forward is None:
-                source = self.loaders.start(loader, name)
-            for batch in source.batches() if source else without_persistence(loader):
-                current.batch = current.done
-                hooks.on_batch_start(batch)
-                yield batch
-                self.nesting.return_to(frame)
-                hooks.on_batch_end(batch)
-                outputs.clear()
-                current.done += 1
+            yield current, frame
+            self.nesting.return_to(frame)
         end()
+
+    def save_unsaved_steps(self) -> None:
+        """Save the step that has just ended, unless its own boundary did."""
+        if self.boundaries.unsaved_steps and self.boundaries.saver is not None:
+            self.requests.save_on_all_ranks()
+            self.boundaries.cross(self._capture, ends_epoch=False)
 
     def finish(self) -> list[Draft] | None:
         """The script has ended without an error.
@@ -185,7 +218,7 @@ class Loop:
     def release(self) -> None:
         """Drop any open pass, so that its loader's workers end."""
         self.nesting.frames.clear()
-        self._training = None
+        self._training, self.added_loaders.is_open = None, False
         self.loaders.release()
 
     def _capture(self) -> LoopState:
@@ -195,6 +228,7 @@ class Loop:
         saved: dict[str, Any] = {
             "trail": dict(vars(self.counter.progress)),
             "loaders": self.loaders.state_dict(),
+            "added": self.added_loaders.state_dict(),
             "pass_settings": self.pass_settings.state_dict(),
             "stop": self.requests.stop,
         }
@@ -220,11 +254,14 @@ class Loop:
 
     @contextmanager
     def _training_pass(
-        self, loader: Iterable[T] | StepCount, accumulate: int, length: int | None
+        self, loader: Loader[T], accumulate: int, length: int | None
     ) -> Iterator[tuple[Pass, Iterator[tuple[T, int]], OpenLoop] | None]:
         """Set up and end a training pass around its steps. Gives None if it has none to run."""
         self._before_training(Level.TRAINING)
         epoch: AbstractContextManager[None] = nullcontext()
+        # Outside epochs, a pass with no loader may be longer in a later attempt. So its last step
+        # is saved as a step, and not as the end of an epoch.
+        can_grow = not self.position.in_epoch and isinstance(loader, StepCount | StepFeed)
         if not self.position.in_epoch:
             if not self.counter.is_new_epoch() or self.boundaries.halted:
                 self.has_run_empty_pass = True
@@ -232,7 +269,7 @@ class Loop:
                 self.counter.end_loop()
                 yield None
                 return
-            epoch = self._epoch_of_one_pass(loader)
+            epoch = self._epoch_of_one_pass(saves=not can_grow)
         with epoch:
             steps_before = self.position.steps_begun
             if (opened := self._open_training(loader, accumulate, length)) is None:
@@ -244,9 +281,13 @@ class Loop:
             batches = with_group_sizes(
                 source.batches(), accumulate, expected, self.pass_settings.warn_of_read_ahead
             )
+            if isinstance(loader, StepFeed):
+                batches = loader.batches()
             end_early = partial(self._end_training, current, source, early=True)
             with self.nesting.open(Level.TRAINING, end_early, self.counter.end_pass) as frame:
                 yield current, batches, frame
+            if can_grow:
+                self.save_unsaved_steps()
             self._pass_was_cut = self.boundaries.halted
             self.has_run_empty_pass |= self.position.steps_begun == steps_before
             if not self._pass_was_cut:
@@ -274,6 +315,8 @@ class Loop:
         self.pass_settings.begin(self.position.epoch, accumulate, length)
         if isinstance(loader, StepCount):
             source = self.loaders.start(range(current.done, loader.count), "train")
+        elif isinstance(loader, StepFeed):
+            source = self.loaders.start((), "train")
         elif fast_forward is None:
             source = self.loaders.start(loader, "train")
         else:
@@ -294,15 +337,9 @@ class Loop:
         self._training = None
 
     @contextmanager
-    def _epoch_of_one_pass(self, loader: object) -> Iterator[None]:
-        """A pass outside `epochs` is an epoch, whose end is saved since it may be the last.
-
-        `run.steps` saves its last step instead, from which a larger count can go on.
-        """
-        with self._epoch(is_last=True, saves=not isinstance(loader, StepCount)):
-            if isinstance(loader, StepCount):
-                last_step = self.position.step + loader.count
-                self.timers.add(self.requests.save_on_all_ranks, last_step)
+    def _epoch_of_one_pass(self, *, saves: bool) -> Iterator[None]:
+        """A pass outside `epochs` is an epoch, which may be the last."""
+        with self._epoch(is_last=True, saves=saves):
             yield
         self.counter.end_loop()
 

@@ -46,6 +46,8 @@ class Recorder:
     def __init__(self, position: Position, ranks: SingleProcess) -> None:
         self.write = ranks.write
         self.metrics = LatestMetrics(self)
+        self.records_made = 0
+        """How many records this attempt has made, besides those of steps."""
         self.training = Scope("train", MetricObjects())
         self._position = position
         self._ranks = ranks
@@ -134,7 +136,16 @@ class Recorder:
         if len(self._ended_steps) >= _STEPS_AT_ONCE:
             self._fold_ended_steps()
 
+    def pause_training(self, *, in_epoch: bool) -> None:
+        """What is logged from now on belongs to the epoch or to the run, and not to a step."""
+        self._scopes.append(self._epoch if in_epoch else self._scopes[0])
+
+    def resume_training(self) -> None:
+        if self._scopes[-1] is not self.training:
+            self._scopes.pop()
+
     def end_training(self) -> None:
+        self.resume_training()
         self._scopes.pop()
         self._training_results |= self._compute(self.training, self._ranks)
         self.training.metric_objects = MetricObjects()
@@ -247,6 +258,7 @@ class Recorder:
         elif not entries or not entries[0][0]:
             return
         self._publish(scope.phase, entries)
+        self.records_made += 1
         if writes:
             position = self._position
             self.write((position.step, position.epoch, time.time(), scope.phase, entries, media))

@@ -22,6 +22,7 @@ from traincore._loop.fast_forward import FastForward
 from traincore._loop.loop import Loop
 from traincore._loop.pass_settings import PassSettings
 from traincore._loop.requests import Requests
+from traincore._loop.user_loop import UserLoop
 from traincore._metrics.recorder import Recorder
 from traincore._plugins.control import BoundHooks
 from traincore._plugins.manager import PluginManager
@@ -46,6 +47,7 @@ class Attempt:
     """Everything that lives from entering a `Run` to leaving it."""
 
     loop: Loop
+    user_loop: UserLoop
     run_id: str
 
     def __init__(
@@ -105,6 +107,7 @@ class Attempt:
             is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
             if is_clean:
                 shutdown.call(self._finish_loop)
+            self.user_loop.flush()
             ending = self._how_it_ended(shutdown)
             self.loop.release()
             is_together = is_clean or self.loop.boundaries.is_leaving_together
@@ -222,6 +225,8 @@ class Attempt:
             resume_check=check,
             ranks=ranks,
         )
+        self.user_loop = UserLoop(self.loop)
+        self.loop.added_loaders.before_draw = self.user_loop.before_draw
         if outputs is not None and resumed is not None:
             after_first_step = partial(outputs.run_file.set_hparams, self._settings.hparams)
             self.loop.timers.add(after_first_step, step=0)
@@ -244,6 +249,7 @@ class Attempt:
             self._outputs.raise_errors()
 
     def _finish_loop(self) -> None:
+        self.user_loop.finish(is_same_command=bool(self.resumed and self.resumed.is_same_command))
         if (drafts := self.loop.finish()) is not None:
             self._only_evaluated = True
             earlier = self._outputs.evaluations if self._outputs else None

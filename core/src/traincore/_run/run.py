@@ -5,16 +5,18 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import MappingProxyType, TracebackType
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, overload
 
 import pluggy
 
 from traincore._data.bars import inside_any_bar
 from traincore._data.groups import length_of
 from traincore._folder.command import without_secrets
-from traincore._loop.loop import Loop, StepCount
+from traincore._loop.feeds import StepCount
+from traincore._loop.loop import Loop
 from traincore._plugins.control import BoundHooks
 from traincore._plugins.functions import function_plugin
 from traincore._plugins.loader import PluginChoice, check_one_store, load_plugins, validate
@@ -129,11 +131,13 @@ class Run:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
+    ) -> bool:
+        is_stop = error is self._attempt.user_loop.stopped
         try:
-            self._attempt.close(error)
+            self._attempt.close(None if is_stop else error)
         finally:
             self._open_loop = None
+        return is_stop
 
     def __repr__(self) -> str:
         return f"<Run {str(self.folder)!r} at step {self.step}, epoch {self.epoch}>"
@@ -142,7 +146,7 @@ class Run:
 
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, but skips the epochs finished before a resume."""
-        return self._loop().epochs(check_count("The number of epochs", count, 0))
+        return self._new_loop().epochs(check_count("The number of epochs", count, 0))
 
     def steps(self, count: int) -> Iterator[int]:
         """Like `range(count)`, with one step for each index, but skips those done before a resume.
@@ -150,19 +154,47 @@ class Run:
         It is a training pass with no loader. A finished run that is given a larger count trains on.
         """
         count = check_count("The number of steps", count, 0)
-        return self._loop().train(StepCount(count), 1, count or None)
+        return self._new_loop().train(StepCount(count), 1, count or None)
+
+    @overload
+    def train(
+        self,
+        loader: Iterable[T],
+        *,
+        accumulate: int = 1,
+        length: int | None = None,
+        enumerate: Literal[False] = False,
+    ) -> Iterator[T]: ...
+
+    @overload
+    def train(
+        self,
+        loader: Iterable[T],
+        *,
+        accumulate: int = 1,
+        length: int | None = None,
+        enumerate: Literal[True],
+    ) -> Iterator[tuple[int, T]]: ...
 
     def train(
-        self, loader: Iterable[T], *, accumulate: int = 1, length: int | None = None
-    ) -> Iterator[T]:
+        self,
+        loader: Iterable[T],
+        *,
+        accumulate: int = 1,
+        length: int | None = None,
+        enumerate: bool = False,
+    ) -> Iterator[T] | Iterator[tuple[int, T]]:
         """Yield the batches of one training pass, but skip those done before a resume.
 
         Each `accumulate` batches make a step. `length` stands in for a missing or untrue
-        `len(loader)`; it does not cut the pass short.
+        `len(loader)`; it does not cut the pass short. With `enumerate`, yield `(index, batch)`,
+        whose index survives a resume.
         """
-        accumulate = check_count("accumulate", accumulate, 1)
-        loop, length = self._loop(), _length(loader, length)
-        return inside_any_bar(loader, lambda bare: loop.train(bare, accumulate, length))
+        accumulate, length = check_count("accumulate", accumulate, 1), _length(loader, length)
+        loop = self._new_loop()
+        batches: Iterator[T]
+        batches = inside_any_bar(loader, lambda bare: loop.train(bare, accumulate, length))
+        return ((self.batch, batch) for batch in batches) if enumerate else batches
 
     def evaluate(
         self,
@@ -176,14 +208,68 @@ class Run:
 
         Every rank enters it, even with no batches, unless it is `local` to this one.
         """
-        check_name(name, "An evaluation's name")
-        if not is_evaluation(name) or "/" in name:
-            raise ConfigError(
-                f"An evaluation cannot be named {name!r}. Choose a name with no slash, other than "
-                "train, epoch and run, such as 'test' or 'train_set'."
-            )
+        _check_evaluation_name(name)
         loop, length = self._loop(), _length(loader, length)
         return inside_any_bar(loader, lambda bare: loop.evaluate(bare, name, length, local))
+
+    # A loop that the script owns
+
+    def train_step(self, batch: object = None) -> AbstractContextManager[None]:
+        """One step, as in `while run.step < n: with run.train_step(): ...`. Its end is a boundary.
+
+        `batch` goes to the hooks and to the check of a resume. Entering a step after a stop ends
+        the `with Run(...)` block.
+        """
+        self._loop()
+        return self._attempt.user_loop.step(batch)
+
+    def train_pass(self, length: int | None = None) -> AbstractContextManager[None]:
+        """Mark where a loop of `train_step`s begins and ends. `length` is its steps, for display.
+
+        On a resume the state and the generators are the checkpoint's as soon as this is entered.
+        """
+        self._loop()
+        length = None if length is None else check_count("length", length, 0) or None
+        return self._attempt.user_loop.training_pass(length)
+
+    @contextmanager
+    def train_epoch(self, epochs: int | None = None) -> Iterator[int]:
+        """One epoch, as in `while run.finished_epochs < n: with run.train_epoch(n) as epoch: ...`.
+
+        Without the number of `epochs` in all, each may be the last, so each is saved.
+        """
+        epochs = None if epochs is None else check_count("The number of epochs", epochs, 0)
+        with self._new_loop().epoch(epochs) as epoch:
+            if epoch is None:
+                raise self._attempt.user_loop.stopped
+            yield epoch
+
+    @contextmanager
+    def evaluation(self, name: str = "val", *, local: bool = False) -> Iterator[None]:
+        """An evaluation pass with no loader. The means of what is logged inside make one record."""
+        _check_evaluation_name(name)
+        with self._loop().evaluation(name, None, local, on_break=lambda: None):
+            yield
+
+    @overload
+    def add_loader(
+        self, name: str, loader: Iterable[T], *, cycle: Literal[True]
+    ) -> Iterator[T]: ...
+
+    @overload
+    def add_loader(self, name: str, loader: Iterable[T], *, cycle: bool = False) -> Iterable[T]: ...
+
+    def add_loader(self, name: str, loader: Iterable[T], *, cycle: bool = False) -> Iterable[T]:
+        """Return a stand-in for a loader that is drawn from by hand, whose position is saved.
+
+        Iterate it as you would the loader. With `cycle`, it is an iterator that never ends.
+        """
+        check_name(name, "A loader's name")
+        _length(loader, None)
+        added = self._loop().added_loaders.add(name, loader)
+        return added._cycle() if cycle else added
+
+    # Logging and hooks
 
     def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
         """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now."""
@@ -284,6 +370,11 @@ class Run:
     def epoch(self) -> int:
         """The current epoch, counted from 0."""
         return self._position.epoch
+
+    @property
+    def finished_epochs(self) -> int:
+        """How many epochs are finished. On a resume it is restored as the run is entered."""
+        return (self._attempt.loop if self.outcome else self._loop()).counter.finished_epochs
 
     @property
     def batch(self) -> int:
@@ -390,6 +481,11 @@ class Run:
                 'If you want no checkpoints, say so with {"checkpoint": False} in either.'
             )
 
+    def _new_loop(self) -> Loop:
+        loop = self._loop()
+        self._attempt.user_loop.end_unmarked_pass()
+        return loop
+
     def _loop(self) -> Loop:
         loop = self._open_loop
         if loop is None:
@@ -401,6 +497,15 @@ class Run:
 
 def _not_open() -> ConfigError:
     return ConfigError("This run is not open. Use it inside `with traincore.Run(...) as run:`.")
+
+
+def _check_evaluation_name(name: str) -> None:
+    check_name(name, "An evaluation's name")
+    if not is_evaluation(name) or "/" in name:
+        raise ConfigError(
+            f"An evaluation cannot be named {name!r}. Choose a name with no slash, other than "
+            "train, epoch and run, such as 'test' or 'train_set'."
+        )
 
 
 def _length(loader: object, length: int | None) -> int | None:

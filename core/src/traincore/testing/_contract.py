@@ -53,6 +53,7 @@ class PluginContract:
         return None
 
     def test_options_are_declared(self) -> None:
+        """The plugin is a keyword-only dataclass with typed, explained and valid options."""
         factory = self._factory()
         options = options_of(factory)
         if not dataclasses.is_dataclass(factory) or not all(
@@ -65,19 +66,22 @@ class PluginContract:
                     f"cannot check its option {name!r}. Annotate it with a type that exists at run "
                     "time, such as int or Sequence[str]."
                 )
-            if option.default is dataclasses.MISSING:
+            if option.is_required:
                 continue
             if not option.help:
                 self._fail(
                     f"does not explain its option {name!r}. Declare it with traincore.option(..., "
                     "help=...), or set it in __post_init__ if it is no option."
                 )
-            with self._blaming("with its own default", "Correct the default or the annotation."):
+            with self._reporting_errors(
+                "with its own default", "Correct the default or the annotation."
+            ):
                 option.accept(self._name(), Setting(option.default, "the default"))
-        with self._blaming("with the test's options", "Set `options` in the test class."):
+        with self._reporting_errors("with the test's options", "Set `options` in the test class."):
             validate(self._make())
 
     def test_bad_options_are_refused(self) -> None:
+        """The plugin refuses each of `bad_options`, naming the option."""
         for mistake in ({"no_such_option": 1}, *self.bad_options):
             try:
                 validate(self._make(mistake))
@@ -91,6 +95,7 @@ class PluginContract:
                 self._fail(f"accepts {dict(mistake)}. Raise traincore.ConfigError in validate().")
 
     def test_the_constructor_does_no_io(self) -> None:
+        """The plugin uses no file, socket, process or thread when it is made."""
         factory, values = self._factory(), self._values()
         with watching_io() as seen:
             factory(**values)
@@ -101,33 +106,37 @@ class PluginContract:
             )
 
     def test_every_outcome(self) -> None:
+        """The plugin comes through a completed, a stopped, an interrupted and a failed run."""
         advice = "close_sink and on_run_end get all four outcomes, with or without a reason."
         for ending in get_args(Ending):
             with self._folder() as folder:
-                with self._blaming(f"in a run that is {ending}", advice):
+                with self._reporting_errors(f"in a run that is {ending}", advice):
                     trained = self._train(folder, ending=ending)
                 self._check_reached(trained)
                 self._check_shown(trained, "Send what is held back in flush_sink and close_sink.")
 
     def test_an_empty_run(self) -> None:
+        """The plugin comes through a run with no steps."""
         advice = "Do not count on a step, a record or a checkpoint before the end."
-        with self._folder() as folder, self._blaming("in a run with no steps", advice):
+        with self._folder() as folder, self._reporting_errors("in a run with no steps", advice):
             self._train(folder, epochs=0)
 
     def test_odd_values(self) -> None:
-        from traincore.testing._oddities import HPARAMS, log_oddities
+        """The plugin takes NaN, infinities, odd names and hparams, and unknown media."""
+        from traincore.testing._odd_values import HPARAMS, log_odd_values
 
         advice = (
             "Expect NaN, infinities and any text as a name. Read record.scalars for the numbers, "
             "and skip the media that you do not know."
         )
-        with self._folder() as folder, self._blaming("on odd values", advice):
-            self._train(folder, epochs=1, hparams=HPARAMS, each_step=log_oddities)
+        with self._folder() as folder, self._reporting_errors("on odd values", advice):
+            self._train(folder, epochs=1, hparams=HPARAMS, each_step=log_odd_values)
 
     def test_resume(self) -> None:
+        """The plugin shows each step once after a resume, and changes no weight or record."""
         advice = "A new instance must be able to go on from what an earlier one left."
         with self._folder() as folder:
-            with self._blaming("in a run that fails and is resumed", advice):
+            with self._reporting_errors("in a run that fails and is resumed", advice):
                 self._check_reached(self._train(folder, ending="failed"))
                 for note in folder.glob("sinks/*.json"):
                     note.unlink()  # as after a kill, the core does not know all that a sink took
@@ -143,6 +152,7 @@ class PluginContract:
             self._check_same_as_unbroken(resumed)
 
     def test_state_round_trip(self) -> None:
+        """The plugin has a plain `state_dict`, if any, that a new instance loads."""
         from traincore._state.trees import copy_tree
         from traincore.testing._state import differences, unstorable
 
@@ -155,7 +165,7 @@ class PluginContract:
         if len(methods) == 1:
             self._fail(f"has only {methods[0]}. Give it both state_dict and load_state_dict.")
         advice = "state_dict and load_state_dict must work before on_run_start and after the end."
-        with self._folder() as folder, self._blaming("to carry its state over", advice):
+        with self._folder() as folder, self._reporting_errors("to carry its state over", advice):
             state = self._train(folder).run.plugins[fresh.name].state_dict()
             if places := unstorable(state):
                 self._fail(
@@ -167,6 +177,7 @@ class PluginContract:
                 self._fail(f"loses {places[0]}. Restore it in load_state_dict.")
 
     def test_secrets_are_kept(self) -> None:
+        """The plugin keeps secrets out of its repr, its state, its output and the run's folder."""
         factory, values = self._factory(), self._values()
         secrets = {"an environment variable's secret": _SECRET}
         for field in dataclasses.fields(factory) if dataclasses.is_dataclass(factory) else ():
@@ -176,7 +187,10 @@ class PluginContract:
                 if isinstance(value := values.get(field.name), str) and len(value) > 3:
                     secrets[f"its option {field.name!r}"] = value
         with self._folder() as folder, environment(CONTRACT_API_KEY=_SECRET):
-            with capturing_output() as output, self._blaming("with a secret among the hparams"):
+            with (
+                capturing_output() as output,
+                self._reporting_errors("with a secret among the hparams"),
+            ):
                 trained = self._train(folder, epochs=1, hparams={"api_key": _SECRET})
             instance = trained.run.plugins[self._name()]
             places = {
@@ -192,6 +206,7 @@ class PluginContract:
                 )
 
     def test_nothing_is_left_open(self) -> None:
+        """The plugin leaves no thread, file or connection behind."""
         # The first time, a library may start something that it then keeps for the whole process.
         if self._left_open() and (things := self._left_open()):
             self._fail(
@@ -200,6 +215,7 @@ class PluginContract:
             )
 
     def test_random_generators_are_untouched(self) -> None:
+        """The plugin neither draws from nor seeds a global generator."""
         import numpy as np
         import torch
 
@@ -208,7 +224,7 @@ class PluginContract:
         with self._folder() as folder, generators.undisturbed():
             random.random(), np.random.rand(), torch.rand(())  # so that seeding shows as well
             before = generators.capture(generators.host_generators())
-            with self._blaming("in an ordinary run"):
+            with self._reporting_errors("in an ordinary run"):
                 self._train(folder)
             after = generators.capture(generators.host_generators())
         for name in (name for name in before if before[name] != after[name]):
@@ -236,7 +252,7 @@ class PluginContract:
                 self._fail(f"shows {value} for step {step}. Show what was logged: {true_value}.")
 
     def _check_same_as_unbroken(self, resumed: Trained) -> None:
-        with self._folder() as folder, self._blaming("in an ordinary run"):
+        with self._folder() as folder, self._reporting_errors("in an ordinary run"):
             unbroken = self._train(folder)
         records = [*unbroken.records, *resumed.records]
         changed = [
@@ -255,7 +271,7 @@ class PluginContract:
             )
 
     def _left_open(self) -> list[str]:
-        with self._folder() as folder, self._blaming("in a run that fails and is resumed"):
+        with self._folder() as folder, self._reporting_errors("in a run that fails and is resumed"):
             watch = OpenThings()
             # Kept alive, so that the garbage collector closes nothing on the plugin's behalf.
             runs = [self._train(folder, ending="failed"), self._train(folder)]
@@ -292,21 +308,23 @@ class PluginContract:
             yield Path(parent, Path(parent).name)  # a new name each time, for a shared server
 
     @contextmanager
-    def _blaming(self, situation: str, advice: str = "Mend the error above.") -> Iterator[None]:
+    def _reporting_errors(
+        self, situation: str, advice: str = "Fix the error above."
+    ) -> Iterator[None]:
         try:
             yield
-        except _BreachError:
+        except _ContractError:
             raise
         except Exception as error:
             problem = describe(error).rstrip(".")
-            raise _BreachError(
+            raise _ContractError(
                 f"Plugin {self._name()!r} fails {situation}: {problem}. {advice}"
             ) from error
 
     def _fail(self, problem: str) -> NoReturn:
         __tracebackhide__ = True
-        raise _BreachError(f"Plugin {self._name()!r} {problem}") from None
+        raise _ContractError(f"Plugin {self._name()!r} {problem}") from None
 
 
-class _BreachError(AssertionError):
-    pass
+class _ContractError(AssertionError):
+    """The plugin has failed one of the contract's checks."""

@@ -14,6 +14,8 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 
 
 class Job:
+    """A tiny classifier with its data, which gives the same numbers each time."""
+
     def __init__(self) -> None:
         self._noise = torch.Generator().manual_seed(0)
         with generators.undisturbed():

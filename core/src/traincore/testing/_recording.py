@@ -13,9 +13,13 @@ class RecordingSink:
 
     def __init__(self) -> None:
         self.info: SinkInfo | None = None
+        """What `open_sink` was given."""
         self.records: list[Record] = []
+        """Every record, in order."""
         self.events: list[Event] = []
+        """Every event of this attempt, in order."""
         self.outcome: Outcome | None = None
+        """What `close_sink` was given."""
 
     @hookimpl
     def open_sink(self, info: SinkInfo) -> int:

@@ -33,6 +33,7 @@ class Trained:
     run: Run
     """The closed run, for its `folder`, `plugins`, `metrics` and so on."""
     outcome: Outcome
+    """How the run ended."""
     records: list[Record]
     """The whole history, from the journal."""
     weights: dict[str, list[float]]
@@ -40,11 +41,11 @@ class Trained:
 
 
 class _PlannedError(Exception):
-    pass
+    """Makes the run fail when the test asks for that."""
 
 
 class _PlannedInterrupt(KeyboardInterrupt):
-    pass
+    """Interrupts the run when the test asks for that."""
 
 
 def train(
@@ -67,7 +68,7 @@ def train(
         folder: The run's folder.
         plugins: As for `Run`. `TRAINCORE_PLUGINS`, `_DISABLE` and `_CONFIG` are ignored.
         epochs: How many to train in all.
-        ending: The outcome to bring about. All but `completed` come in step 11, and raise nothing.
+        ending: The outcome to cause. All but `completed` come in step 11, and raise nothing.
         hparams: As for `Run`.
         each_step: Called inside each step, with the run, to log or to request more.
     """
@@ -91,14 +92,14 @@ def train(
                 if run.step % _CHECKPOINT_EVERY == 0:
                     run.request_checkpoint()
                 if run.step == LAST_STEP_IF_CUT:
-                    _bring_about(ending, run)
+                    _end_with(ending, run)
             job.evaluate(run, run.evaluate(job.val_batches))
     assert run.outcome is not None
     weights = {name: p.flatten().tolist() for name, p in job.model.named_parameters()}
     return Trained(run=run, outcome=run.outcome, records=list(history(run.folder)), weights=weights)
 
 
-def _bring_about(ending: Ending, run: Run) -> None:
+def _end_with(ending: Ending, run: Run) -> None:
     if ending == "stopped":
         run.request_stop("the test asked for a stop")
     elif ending == "interrupted":

@@ -35,7 +35,7 @@ class FutureMedia(Media):
         return 0
 
 
-def log_oddities(run: Run) -> None:
+def log_odd_values(run: Run) -> None:
     """All in the first steps, and the NaN loss last, because a plugin may stop the run for it."""
     if run.step == 1:
         ramp = torch.linspace(0, 1, 48)
