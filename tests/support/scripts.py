@@ -4,6 +4,7 @@ An exception never saves, so a crash leaves the checkpoints that a kill would.
 """
 
 import logging
+import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -120,3 +121,26 @@ def owned_steps_on_a_rank(rank, folder, steps):
                 parts.update(run, next(batches))
         parts.evaluate(run)
     return [each.tolist() for each in parts.model.parameters()]
+
+
+def hidden_state_on_a_rank(rank, folder, culprit, crash_at):
+    traincore.seed(rank)
+    parts, seen = Parts(), 0
+    plugins = {"checkpoint": {"every_steps": 4}}
+    with traincore.Run(folder, state=parts.state, plugins=plugins) as run:
+        for index in run.steps(10):
+            if run.step == crash_at:
+                run.checkpoints()
+                with run.evaluation():  # the ranks meet here, so rank 0 has every fingerprint
+                    pass
+                raise CrashError
+            seen += 1
+            parts.update(run, INPUTS[index : index + 4] * (seen if rank == culprit else 1) / 10)
+    return run.outcome.resume_check
+
+
+def log_nothing_until_killed(folder, step):
+    with traincore.Run(folder, plugins={"checkpoint": {"every_steps": 4}}) as run:
+        for _ in run.steps(100):
+            if run.step == step:
+                threading.Event().wait()

@@ -43,10 +43,12 @@ def load_plugins(
             warn(f"the config file has options for {name!r}, which is off. Name it to turn it on.")
 
     manager = PluginManager()
+    for name in (*disabled, *turned_off):
+        manager.set_blocked(name)
     for name, given in named.items():
-        if name in disabled or name in turned_off:
-            manager.set_blocked(name)
-        elif isinstance(given, Mapping):
+        if manager.is_blocked(name):
+            continue
+        if isinstance(given, Mapping):
             add_installed(manager, catalog.find(name), from_file.get(name, {}), given)
         else:
             manager.add(name, _configured(name, given))

@@ -74,12 +74,11 @@ class PluginManager(pluggy.PluginManager):
         known = [caller.name for caller in self._callers() if caller.spec is not None]
         for hook, implementation in plugin.hooks.items():
             if hook not in known and not implementation.optionalhook:
-                fix = suggest(hook, known) or (
-                    " If another plugin offers it, turn that one on. "
-                    f"The hooks are: {', '.join(known)}."
+                fix = suggest(hook, known) or f" The hooks are: {', '.join(known)}."
+                raise ConfigError(
+                    f"{subject(plugin.name, plugin.origin)} implements {hook}, which is not a "
+                    f"hook.{fix} If another plugin offers it, turn that one on."
                 )
-                who = subject(plugin.name, plugin.origin)
-                raise ConfigError(f"{who} implements {hook}, which is not a hook.{fix}")
 
     # Calling
 
