@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from traincore._recipes import Latency, evaluate, fit, measure_latency, predict, seed
     from traincore._run.run import Run
     from traincore._sinks.dashboard import Dashboard
+    from traincore._state.objects.state import attributes
     from traincore._types.checkpoints import Checkpoint, Snapshot
     from traincore._types.errors import (
         CheckpointError,
@@ -97,6 +98,7 @@ __all__ = [
     "Table",
     "Text",
     "TraincoreError",
+    "attributes",
     "best_first",
     "check_monitor",
     "evaluate",
@@ -146,6 +148,7 @@ _NAMES_BY_MODULE = {
     "_recipes": "Latency evaluate fit measure_latency predict seed",
     "_types.records": "Media Record",
     "_run.run": "Run",
+    "_state.objects.state": "attributes",
     "_sinks.dashboard": "Dashboard",
     "_history.sink_info": "SinkInfo",
 }
