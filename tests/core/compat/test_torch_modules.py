@@ -33,6 +33,18 @@ def test_attributes_are_all_that_a_state_dict_leaves_out_and_nothing_of_torchs()
     assert modules.own_attributes(layer) == {}
 
 
+def test_the_quick_look_sees_what_is_set_but_not_the_mode():
+    def differs_after(change):
+        before = modules.attribute_objects(layer := nn.Dropout())
+        change(layer)
+        return modules.attribute_objects(layer) != before, modules.has_unsaved_buffers(layer)
+
+    assert differs_after(lambda m: m.eval()) == (False, False)
+    assert differs_after(lambda m: setattr(m, "p", 0.1)) == (True, False)
+    assert differs_after(lambda m: m.add_module("child", nn.Tanh())) == (True, False)
+    assert differs_after(lambda m: m.register_buffer("x", None, persistent=False)) == (True, True)
+
+
 def test_setting_attributes_and_buffers():
     layer = nn.Dropout(0.5)
     modules.set_attribute(layer, "p", 0.1, as_buffer=False)

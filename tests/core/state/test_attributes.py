@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import SGD
 
 import traincore
@@ -291,6 +292,18 @@ def test_layers_of_torch_that_keep_things_in_attributes(assert_exact):
             return self.scripted(self.normed(self.recurrent(self.lazy(hidden))[0]))
 
     assert_exact(lambda job: fit(job, Mixed()), [[3], [4, 8]])
+
+
+@pytest.mark.parametrize(("when", "at"), [("top", {1, 2}), ("step", {4, 7}), ("end", {0, 2})])
+def test_a_model_that_is_pruned_during_the_run(when, at, assert_exact):
+    def script(job):
+        model = Net()
+        return fit(
+            job, model, **{when: lambda now: now in at and trim(model.body[0], "weight", 0.2)}
+        )
+
+    trim = prune.l1_unstructured
+    assert_exact(script)
 
 
 def test_attributes_go_by_their_bare_names(assert_exact):

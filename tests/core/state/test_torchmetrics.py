@@ -27,6 +27,11 @@ class Errors(tm.Metric):
         return self.total + torch.stack(self.worst).median()
 
 
+class TwoColumns(tm.MeanSquaredError):
+    def update(self, preds, target):
+        super().update(preds.reshape(-1, 2), target.reshape(-1, 2))
+
+
 def grouped():
     kinds = (
         classification.BinaryPrecision,
@@ -39,8 +44,8 @@ def grouped():
 
 
 def with_wrapper():
-    recall = classification.MulticlassRecall(2, average=None, validate_args=False)
-    return tm.MetricCollection({"each": wrappers.ClasswiseWrapper(recall), "errors": Errors()})
+    each = wrappers.ClasswiseWrapper(TwoColumns(num_outputs=2))
+    return tm.MetricCollection({"each": each, "errors": Errors()})
 
 
 MERGING = {

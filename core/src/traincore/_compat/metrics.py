@@ -40,9 +40,15 @@ def _is_part_type(kind: type) -> bool:
     return library is not None and issubclass(kind, tuple(getattr(library, n) for n in names))
 
 
+def state_names(part: Any) -> list[str]:
+    """Those given to `add_state`, less the ones that a wrapper only passes on to its metric."""
+    own = vars(part)
+    return [name for name in own.get("_defaults", ()) if name in own]
+
+
 def internal_names(part: Any) -> frozenset[str]:
     """The attributes that `get_state` covers, or that are no state."""
-    return _INTERNALS.union(vars(part).get("_defaults", ()))
+    return _INTERNALS.union(state_names(part))
 
 
 def batch_result(metric: Any) -> Any:
@@ -52,7 +58,7 @@ def batch_result(metric: Any) -> Any:
 
 def get_state(part: Any) -> dict[str, Any]:
     own = vars(part)
-    values = {name: getattr(part, name) for name in own.get("_defaults", ())}
+    values = {name: own[name] for name in state_names(part)}
     state = {
         "values": {name: list(v) if isinstance(v, list) else v for name, v in values.items()},
         "counters": {name: own[name] for name in _COUNTERS if name in own and name not in values},
@@ -62,7 +68,7 @@ def get_state(part: Any) -> dict[str, Any]:
 
 def fits(part: Any, state: Mapping[str, Any]) -> bool:
     """Whether the state came from a part that was built like this one."""
-    defaults = vars(part).get("_defaults", {})
+    defaults = {name: part._defaults[name] for name in state_names(part)}
     if defaults.keys() != state["values"].keys():
         return False
     if groups := state["counters"].get("_groups"):

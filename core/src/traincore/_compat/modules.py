@@ -10,6 +10,7 @@ from torch import nn
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _COMPILED = "_orig_mod"  # recognises torch.compile's wrapper without importing it
 _SHARDED = "_fsdp_wrapped_module"  # recognises the first FSDP, whose attributes are not state
+_ANY_MODE = {"training": None}
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -42,6 +43,16 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
         if name in module._buffers:
             found[name] = module._buffers[name]
     return found
+
+
+def attribute_objects(module: nn.Module) -> tuple[Any, ...]:
+    """A quick look: while it gives the same objects, no attribute was set and no child added."""
+    counts = len(module._modules), len(module._non_persistent_buffers_set)
+    return (*(vars(module) | _ANY_MODE).values(), *counts)
+
+
+def has_unsaved_buffers(module: nn.Module) -> bool:
+    return bool(module._non_persistent_buffers_set)
 
 
 def is_buffer(module: nn.Module, name: str) -> bool:

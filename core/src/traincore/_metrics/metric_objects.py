@@ -142,5 +142,7 @@ def _undisturbed(by_name: Mapping[str, Any]) -> Iterator[None]:
 def _from_list(parts: Mapping[str, Any], saved: list[Any]) -> dict[str, Any]:
     """Release 0.1.0 saved a list: the values of the metrics that had an empty `state_dict`."""
     prefixes = [k for k, v in parts.items() if hasattr(v, "merge_state") and not v.state_dict()]
-    pairs = zip(prefixes, saved, strict=True)
-    return {prefix: {"values": values, "counters": {}} for prefix, values in pairs}
+    return {
+        prefix: {"values": {k: each[k] for k in compat.state_names(parts[prefix])}, "counters": {}}
+        for prefix, each in zip(prefixes, saved, strict=True)
+    }

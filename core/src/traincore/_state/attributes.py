@@ -33,7 +33,15 @@ class AttributeTracker:
     """Finds, saves and restores the changed attributes of one module and its layers."""
 
     def __init__(self, layers: Layers) -> None:
-        self._at_entry = self._at_training = _observe(layers, {})
+        self._at_entry = {prefix: _observe(layer) for prefix, layer in layers.items()}
+        self._at_training = self._at_entry
+        # Most layers hold nothing that can change in place, and need only a quick look.
+        self._quick_looks = {
+            prefix: compat.attribute_objects(layer)
+            for prefix, layer in layers.items()
+            if not compat.has_unsaved_buffers(layer)
+            and Observed not in map(type, self._at_entry[prefix].values())
+        }
         self._saved: ByLayer = {}  # by the attempt before
 
     def before_training(self, layers: Layers) -> None:
@@ -41,7 +49,10 @@ class AttributeTracker:
             now = _attributes(layers[prefix]).get(name, ABSENT)
             if values.is_unchanged(_find(self._at_entry, prefix, name), now):
                 self._set(layers[prefix], prefix, name, record)
-        self._at_training = _observe(layers, self._at_entry)
+        changed = self._maybe_changed(layers)
+        self._at_training = self._at_entry | {k: _observe(layers[k]) for k in changed}
+        for prefix in changed:
+            self._quick_looks.pop(prefix, None)
 
     def capture(self, layers: Layers) -> ByLayer:
         """A record for each changed attribute, or None for one that is left out."""
@@ -86,19 +97,26 @@ class AttributeTracker:
         if value is not live:
             compat.set_attribute(layer, name, value, as_buffer=record.get("is_buffer", False))
 
+    def _maybe_changed(self, layers: Layers) -> list[str]:
+        def is_as_at_entry(prefix: str, layer: nn.Module) -> bool:
+            before, now = self._quick_looks.get(prefix, ()), compat.attribute_objects(layer)
+            return len(before) == len(now) and all(map(is_, before, now))
+
+        return [k for k, v in layers.items() if k in self._saved or not is_as_at_entry(k, v)]
+
     def _changes(self, layers: Layers) -> list[AttributeChange]:
-        by_layer = [found for item in layers.items() if (found := self._changes_in(*item))]
+        by_layer = [self._changes_in(each, layers[each]) for each in self._maybe_changed(layers)]
         mark_unsaved(by_layer, lambda: _parameter_bytes(layers))
         return [change for found in by_layer for change in found]
 
     def _changes_in(self, prefix: str, layer: nn.Module) -> list[AttributeChange]:
         now, saved = _attributes(layer), self._saved.get(prefix, {})
         at_entry, at_training = self._at_entry.get(prefix, {}), self._at_training.get(prefix, {})
-        if not saved and at_entry is at_training and _are_identical(at_entry, now):
-            return []
         changes = []
         for name, value in now.items():
             first, second = at_entry.get(name, ABSENT), at_training.get(name, ABSENT)
+            if first is value and second is value and name not in saved:
+                continue
             was_trained = bool(saved.get(name)) and not saved[name].get("is_setup")
             is_setup = not was_trained and values.is_unchanged(second, value)
             if not (is_setup and values.is_unchanged(first, value)):
@@ -119,21 +137,8 @@ def _attributes(layer: nn.Module) -> dict[str, Any]:
     return found
 
 
-def _observe(layers: Layers, earlier: ByLayer) -> ByLayer:
-    """A layer that has not changed shares its observation with `earlier`."""
-    observed = {}
-    for prefix, layer in layers.items():
-        now = _attributes(layer)
-        if prefix in earlier and _are_identical(earlier[prefix], now):
-            observed[prefix] = earlier[prefix]
-        else:
-            observed[prefix] = {name: values.observe(value) for name, value in now.items()}
-    return observed
-
-
-def _are_identical(observed: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """The quick test that most layers pass. It fails for any that holds a mutable value."""
-    return len(observed) == len(now) and all(map(is_, observed.values(), now.values()))
+def _observe(layer: nn.Module) -> dict[str, Any]:
+    return {name: values.observe(value) for name, value in _attributes(layer).items()}
 
 
 def _find(by_layer: ByLayer, prefix: str, name: str) -> Any:

@@ -1,7 +1,7 @@
 """The entries of a state: which things may be one, and capturing and loading their contents."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from traincore._state import (
     modules,
     optimizers,
     param_groups,
+    pruning,
     schedulers,
     tensor_flags,
 )
@@ -24,13 +25,21 @@ from traincore._state.trees import InPlace, copy_tree, devices_in
 from traincore._types.errors import StateError
 from traincore._utils.messages import describe
 
-LOADING_DETAILS = ("dtypes", "parameter_dtypes", "functions", "metrics")
+LOADING_DETAILS = ("dtypes", "parameter_dtypes", "functions", "metrics", "pruned")
 """The keys of `rest` that loading an entry needs. Each holds a mapping by the entry's name."""
 
 _MISFITS_SHOWN = 20
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
 _DEEPEST_NAME = 3
 _LOADER_LIBRARIES = ("accelerate", "datasets", "torchdata")
+
+
+class EntryView(NamedTuple):
+    """An entry's layers and tensors by bare key. A bare tensor is a parameter with the key ""."""
+
+    layers: modules.Layers
+    parameters: dict[str, torch.Tensor]
+    buffers: dict[str, torch.Tensor]
 
 
 def has_state_dict(thing: object) -> bool:
@@ -65,18 +74,21 @@ def check_entries(state: object) -> dict[str, Any]:
     return dict(state)
 
 
-def parameters_of(thing: object) -> dict[str, torch.Tensor]:
-    """The tensors of a module that an optimizer may train, by key. A bare one has the key ""."""
-    if isinstance(thing, nn.Module):
-        return modules.parameters_in(modules.layers_in(thing))
-    return {"": thing} if isinstance(thing, torch.Tensor) else {}
+def view_of(thing: object) -> EntryView:
+    if not isinstance(thing, nn.Module):
+        return EntryView({}, {"": thing} if isinstance(thing, torch.Tensor) else {}, {})
+    layers = modules.layers_in(thing)
+    return EntryView(layers, modules.parameters_in(layers), modules.buffers_in(layers))
 
 
-def named_tensors(entries: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def named_tensors(
+    entries: Mapping[str, Any], views: Mapping[str, EntryView] | None = None
+) -> dict[str, torch.Tensor]:
     """All that an optimizer may train, under names such as `model.head.weight`."""
     named: dict[str, torch.Tensor] = {}
     for name, thing in entries.items():
-        tensors = _tensors_by_path(thing) if _is_plain_dict(thing) else parameters_of(thing)
+        view = views[name] if views else view_of(thing)
+        tensors = _tensors_by_path(thing) if _is_plain_dict(thing) else view.parameters
         named |= {f"{name}.{key}" if key else name: tensor for key, tensor in tensors.items()}
     return named
 
@@ -174,6 +186,9 @@ def _check_fit(
 ) -> dict[str, param_groups.Groups]:
     """Raise before anything is loaded. Returns the groups that each optimizer is to have."""
     problems = [f"{name} is missing from the checkpoint" for name in entries if name not in saved]
+    for name, keys in rest.get("pruned", {}).items():
+        if isinstance(entries.get(name), nn.Module):
+            pruning.add_masks(modules.layers_in(entries[name]), keys)
     for name, thing in entries.items():
         if name in saved and isinstance(thing, (nn.Module, *_ARRAY_TYPES)):
             problems += [f"{name}: {each}" for each in _misfits(thing, saved[name])]
@@ -209,8 +224,8 @@ def _load(
     thing: Any, saved: Any, devices: list[str] | None, own: Mapping[str, Any], in_place: InPlace
 ) -> None:
     if dtypes := own.get("dtypes"):
-        buffers = modules.buffers_in(modules.layers_in(thing)) if has_state_dict(thing) else {}
-        tensor_flags.set_dtypes(parameters_of(thing) | buffers, dtypes)
+        view = view_of(thing)
+        tensor_flags.set_dtypes(view.parameters | view.buffers, dtypes)
     if isinstance(thing, nn.Module):
         extras = {k: copy_tree(v) for k, v in saved.items() if k.endswith("_extra_state")}
         modules.load_bare_state(thing, saved | extras)

@@ -80,7 +80,8 @@ def set_modes(module: nn.Module, eval_prefixes: list[str]) -> None:
     prefixes = set(eval_prefixes)
     # Backwards, because a shared layer may have been saved under its first name alone.
     for _, bare, each, _ in reversed(_walk(module)):
-        each.training = bare not in prefixes
+        if each.training == (bare in prefixes):
+            each.training = bare not in prefixes
 
 
 def _walk(module: nn.Module) -> list[tuple[str, str, nn.Module, str | None]]:

@@ -45,7 +45,7 @@ def is_any_module_cast(state: Mapping[str, Any], saved: Mapping[str, Any]) -> bo
     """Whether the script has built a model in another dtype than it was saved in."""
     for name in state.keys() & saved.keys():
         stored = saved[name] if isinstance(saved[name], Mapping) else {"": saved[name]}
-        for key, parameter in entries.parameters_of(state[name]).items():
+        for key, parameter in entries.view_of(state[name]).parameters.items():
             if getattr(stored.get(key), "dtype", parameter.dtype) != parameter.dtype:
                 return True
     return False

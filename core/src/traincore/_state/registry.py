@@ -67,11 +67,12 @@ class StateRegistry:
             "generators": self.capture_generators(),
             **{key: {} for key in DETAILS},
         }
+        views = {name: entries.view_of(thing) for name, thing in self.state.items()}
         has_optimizer = any(map(optimizers.is_optimizer, self.state.values()))
-        tensors = entries.named_tensors(self.state) if has_optimizer else {}
-        names = {id(tensors[name]): name for name in reversed(tensors)}  # a tied one's first name
+        tensors = entries.named_tensors(self.state, views) if has_optimizer else {}
+        names = dict(zip(map(id, tensors.values()), tensors, strict=True))
         for name, tracker in self._trackers.items():
-            for key, value in tracker.capture(names).items():
+            for key, value in tracker.capture(views[name], names).items():
                 rest[key][name] = value
         return state, rest
 

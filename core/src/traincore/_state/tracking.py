@@ -5,7 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from traincore._state import entries, metrics, modules, optimizers, param_groups, schedulers
+from traincore._state import (
+    entries,
+    metrics,
+    modules,
+    optimizers,
+    param_groups,
+    pruning,
+    schedulers,
+)
 from traincore._state.attributes import AttributeTracker
 from traincore._state.tensor_flags import FlagTracker, set_flags
 
@@ -18,19 +26,20 @@ class EntryTracker:
 
     def __init__(self, thing: Any) -> None:
         self._thing = thing
-        layers, parameters = self._look()
-        self._flags = FlagTracker(parameters, modules.buffers_in(layers))
+        layers, parameters, buffers = entries.view_of(thing)
+        self._flags = FlagTracker(parameters, buffers)
+        self._pruned_at_entry = set(pruning.pruned_keys(parameters, buffers))
         self._attributes = AttributeTracker(layers)
         self._is_optimizer = optimizers.is_optimizer(thing)
         self.first_groups = param_groups.groups_of(thing) if self._is_optimizer else []
         self._had_changed_groups = False
 
     def before_training(self) -> None:
-        layers, parameters = self._look()
+        layers, parameters, _ = entries.view_of(self._thing)
         self._flags.before_training(parameters)
         self._attributes.before_training(layers)
 
-    def capture(self, names: Mapping[int, str]) -> dict[str, Any]:
+    def capture(self, view: entries.EntryView, names: Mapping[int, str]) -> dict[str, Any]:
         """The details that apply, by key. `names` has the names of tensors, by id."""
         thing = self._thing
         if self._is_optimizer:
@@ -39,11 +48,13 @@ class EntryTracker:
                 "groups": param_groups.layout_of(thing, first, names, was_changed=was_changed),
                 "parameter_dtypes": optimizers.parameter_dtypes(thing),
             }
-        layers, parameters = self._look()
+        layers, parameters, buffers = view
+        pruned = pruning.pruned_keys(parameters, buffers)
         details = {
+            "pruned": [key for key in pruned if key not in self._pruned_at_entry],
             "eval_mode": modules.in_eval_mode(layers),
             "requires_grad": self._flags.changed_flags(parameters),
-            "dtypes": self._flags.changed_dtypes(parameters, modules.buffers_in(layers)),
+            "dtypes": self._flags.changed_dtypes(parameters, buffers),
             "attributes": self._attributes.capture(layers),
             "metrics": metrics.capture(metrics.parts_in(layers)),
             "functions": schedulers.is_scheduler(thing) and schedulers.function_indices(thing),
@@ -54,23 +65,17 @@ class EntryTracker:
         """Called once the entry's contents are loaded."""
         self._had_changed_groups = "removed" in details.get("groups", ())
         if saved := details.get("attributes"):
-            self._attributes.restore(self._look()[0], saved)
+            self._attributes.restore(modules.layers_in(self._thing), saved)
 
     def finish_restore(self, details: Mapping[str, Any], *, has_attributes: bool) -> None:
         """Undo what repeated code did, if the checkpoint tells which attributes had changed."""
-        layers, parameters = self._look()
+        layers, parameters, _ = entries.view_of(self._thing)
         if has_attributes:
             self._flags.undo_repeated_changes(parameters)
             self._attributes.undo_repeated_changes(layers)
         set_flags(parameters, details.get("requires_grad", {}))
         if isinstance(self._thing, nn.Module):
             modules.set_modes(self._thing, details.get("eval_mode", []))
-
-    def _look(self) -> tuple[modules.Layers, dict[str, Any]]:
-        if not isinstance(self._thing, nn.Module):
-            return {}, entries.parameters_of(self._thing)
-        layers = modules.layers_in(self._thing)
-        return layers, modules.parameters_in(layers)
 
 
 def details_of(name: str, rest: Mapping[str, Any]) -> dict[str, Any]:
