@@ -4,9 +4,16 @@ import sys
 
 import torch
 
-from benchmarks import cuda, ranks, saving, scale, steps
+from benchmarks import cuda, ranks, resume_check, saving, scale, steps
 
-GROUPS = {"steps": steps, "saving": saving, "scale": scale, "ranks": ranks, "cuda": cuda}
+GROUPS = {
+    "steps": steps,
+    "check": resume_check,
+    "saving": saving,
+    "scale": scale,
+    "ranks": ranks,
+    "cuda": cuda,
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(GROUPS):

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 import traincore
 from support.distributions import install
+from support.pages import code_blocks
 from support.recording import CONTROL_EVENTS, Sink, hook_log
 from traincore import ConfigError, Run, hookimpl, hookspec
 from traincore._cli import main
@@ -325,3 +326,14 @@ def test_state_with_no_store_is_told_once_unless_asked_for(
         if run.state:
             run.add_state("more", {})
     assert caplog.text.count("no plugin that stores checkpoints") == is_told
+
+
+def test_the_manuals_plugin_offers_its_hook(tmp_path):
+    [block] = code_blocks("writing-plugins.md", "Order, wrappers and hooks of your own")
+    exec(block.code, page := {"traincore": traincore, "hookimpl": hookimpl})
+    spikes = []
+    listener = type("Listener", (), {"on_spike": hookimpl(lambda self, step: spikes.append(step))})
+    with Run(tmp_path, plugins=[listener(), page["SpikeDetector"]()]) as run:
+        for loss in run.train([1, 20, 2]):
+            run.log({"loss": loss})
+    assert spikes == [2]

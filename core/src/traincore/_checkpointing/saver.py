@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from traincore._checkpointing.snapshots import LoopState, SnapshotBuilder
+from traincore._checkpointing.structure import StructureCheck
 from traincore._plugins.hookspecs import StoreHooks
 from traincore._state.trees import has_shards
 from traincore._types.checkpoints import Checkpoint, Snapshot
@@ -39,6 +40,9 @@ class Saver:
         """The latest checkpoint that was committed or resumed from."""
         self.best: Checkpoint | None = None
         """Known on rank 0 after `close`."""
+        self.structure = StructureCheck()
+        for name, thing in builder.registry.state.items():
+            self.structure.note(name, thing)
         self._store = store
         self._folder = folder
         self._builder = builder
@@ -57,7 +61,9 @@ class Saver:
         commit.add_done_callback(self._tell_ranks_of_failure)
         other_ranks = () if self._ranks.rank else range(1, self._ranks.size)
         self._shards = {rank: Future() for rank in other_ranks}
-        self._hand_to_store(self._builder.build(loop), commit)
+        snapshot = self._builder.build(loop)
+        self.structure.check(snapshot.state)
+        self._hand_to_store(snapshot, commit)
         return commit
 
     def close(self) -> None:

@@ -1,13 +1,15 @@
 """The `traincore` command. Each subcommand is imported only when it is called."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
 import click
 
+from traincore._folder.command import without_secrets
 from traincore._plugins.discovery import COMMANDS, Catalog
 from traincore._types.errors import TraincoreError
-from traincore._utils.messages import redact
+from traincore._utils.messages import keep_environment_secrets, redact
 from traincore._version import __version__
 
 # By name: the module that holds it as `command`, and its line in the help.
@@ -54,3 +56,6 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Logging, checkpoints and notifications for any PyTorch training loop."""
+    # So that `redact` hides these secrets in whatever a command prints.
+    keep_environment_secrets()
+    without_secrets(sys.argv)

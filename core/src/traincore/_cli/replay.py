@@ -13,7 +13,6 @@ from traincore._plugins.manager import PluginManager
 from traincore._plugins.plugin import Plugin
 from traincore._sinks.replay import replay
 from traincore._types.errors import ConfigError
-from traincore._utils.messages import keep_environment_secrets
 
 
 @click.command("replay")
@@ -49,7 +48,6 @@ def command(
 
 def _load_sink(manager: PluginManager, name: str, config_file: str | None) -> Plugin:
     """Load only this sink. TRAINCORE_PLUGINS and TRAINCORE_DISABLE apply only to runs."""
-    keep_environment_secrets()
     catalog = Catalog()
     installed = catalog.find(name)
     known = {*catalog.names, *FIRST_PARTY}

@@ -348,6 +348,8 @@ class Run:
         fast_forward = self._loop().counter.fast_forward
         if self._attempt.registry.add(name, thing) and fast_forward is not None:
             fast_forward.include_entry(name)
+        if (saver := self._loop().boundaries.saver) is not None:
+            saver.structure.note(name, thing)
         self._warn_if_state_is_not_saved()
         return thing
 
