@@ -276,3 +276,21 @@ def test_owned_steps_on_two_ranks(tmp_path):
     assert resumed == results(run_ranks(2, owned_steps_on_a_rank, tmp_path / "unbroken", 7))
     assert rows(tmp_path / "resumed") == rows(tmp_path / "unbroken")
     assert traincore.load(tmp_path / "resumed").step == 7
+
+
+def test_a_pass_left_for_a_stop_that_came_between_steps_stays_unfinished(tmp_path):
+    def train(stop_after=None):
+        seen = []
+        with Run(tmp_path, plugins=["checkpoint"]) as run:
+            loader = run.add_loader("train", range(4))
+            for _ in run.epochs(1):
+                with run.train_pass():
+                    batches = iter(loader)
+                    while not run.stopping and (batch := next(batches, None)) is not None:
+                        with run.train_step(batch):
+                            seen.append(batch)
+                        if batch == stop_after:
+                            run.request_stop()
+        return seen
+
+    assert (train(stop_after=1), train()) == ([0, 1], [2, 3])

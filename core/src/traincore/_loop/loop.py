@@ -288,6 +288,10 @@ class Loop:
                 yield current, batches, frame
             if can_grow:
                 self.save_unsaved_steps()
+            is_stop_pending = self.boundaries.stopping and not self.boundaries.halted
+            if is_stop_pending and isinstance(loader, StepFeed):
+                # The script may have left its loop for this stop, so the pass stays unfinished.
+                self.boundaries.cross(self._capture, ends_epoch=False)
             self._pass_was_cut = self.boundaries.halted
             self.has_run_empty_pass |= self.position.steps_begun == steps_before
             if not self._pass_was_cut:
