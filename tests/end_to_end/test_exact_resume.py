@@ -9,6 +9,7 @@ import pytest
 import traincore
 from support import victims
 from support.processes import run_child
+from support.resuming import broken_with_frozen_objects
 from support.training import (
     BATCH_SIZE,
     BATCHES,
@@ -156,3 +157,12 @@ def test_an_exception_never_saves_the_half_applied_step(tmp_path):
     assert max(path.name for path in tmp_path.glob("checkpoints/*")) == "step-00000004"
     assert traincore.history(tmp_path)[-1].step == 4
     assert traincore.read_run(tmp_path).status == "failed"
+
+
+@pytest.mark.parametrize(
+    "name", ["own generator, persistent", "anew, shared generator", "anew, constant seed"]
+)
+def test_freezing_the_garbage_collector_changes_nothing(name, tmp_path):
+    child = run_child(broken_with_frozen_objects, tmp_path, JOBS[name])
+    assert (child.code, child.output) == (0, "")
+    assert child.result[0] == child.result[1]

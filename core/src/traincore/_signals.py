@@ -1,4 +1,8 @@
-"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a request that the next boundary honours."""
+"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a request that the next boundary honours.
+
+Several runs may be open in one process. Each one's handler calls the handler that it replaced, so
+all of them hear of a signal, and they may end in any order.
+"""
 
 import os
 import signal
@@ -10,31 +14,47 @@ from types import FrameType
 from typing import Any
 
 _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-_SIBLING_DELAY = 0.3  # seconds by which a scheduler may reach a worker before it reaches us
-_NUDGE_INTERVAL = 0.1
+_WORKER_HEAD_START = 0.3  # seconds by which a scheduler's signal may reach a worker first
+_REPEAT_INTERVAL = 0.1  # seconds between tries to interrupt a run whose grace period has ended
 
 _installed: list["SignalHandler"] = []
 
 
 class SignalHandler:
-    def __init__(self, grace: float, on_signal: Callable[[], None]) -> None:
+    """Records a signal for one run, and raises in the script if no boundary comes in time.
+
+    Args:
+        grace: The seconds that the run has to reach a boundary.
+        on_signal: Called when the first signal comes.
+        is_waiting_for_worker: Tells whether a frame is waiting for a `DataLoader`'s worker.
+    """
+
+    def __init__(
+        self,
+        grace: float,
+        on_signal: Callable[[], None],
+        is_waiting_for_worker: Callable[[FrameType | None], bool],
+    ) -> None:
         self.received: int | None = None
         self.raised: BaseException | None = None
-        """The exception that carried the signal to the user's code, once one has."""
+        """The exception that carried the signal to the script, once one has."""
         self.hurried = False
-        """A second Ctrl-C came, so nothing is to be waited for."""
+        """A second Ctrl-C came, so the run must wait for nothing."""
         self._grace = grace
         self._on_signal = on_signal
+        self._is_waiting_for_worker = is_waiting_for_worker
         self._previous: dict[int, Any] = {}
         self._from_user_handler: BaseException | None = None
+        self._from_other_runs: list[tuple[int, BaseException]] = []
         self._shields = 0
-        self._overdue = self._was_signalled = False
+        self._is_overdue = self._was_signalled = False
         self._done = threading.Event()
-        self._nudger: threading.Thread | None = None
+        self._grace_timer: threading.Thread | None = None
 
     def install(self) -> None:
         """Does nothing off the main thread, and leaves ignored signals ignored."""
         if threading.current_thread() is threading.main_thread():
+            self._was_signalled = any(each._was_signalled for each in _installed)
             _installed.append(self)
             for number in _HANDLED:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
@@ -42,8 +62,8 @@ class SignalHandler:
 
     def uninstall(self) -> None:
         self._done.set()
-        if self._nudger is not None:
-            self._nudger.join()
+        if self._grace_timer is not None:
+            self._grace_timer.join()
         if self.received is not None and signal.SIGCHLD in self._previous:
             self._forget_dead_workers()
         self._restore_handlers()
@@ -56,23 +76,26 @@ class SignalHandler:
             self.received = number
             self._on_signal()
             if self in _installed:
-                self._nudger = threading.Thread(target=self._enforce_grace, daemon=True)
-                self._nudger.start()
+                self._grace_timer = threading.Thread(target=self._enforce_grace, daemon=True)
+                self._grace_timer.start()
 
     def exception(self) -> BaseException:
         """The exception with which to leave. Taking it ends the grace period."""
         assert self.received is not None
-        self._done.set()
-        self.raised = self._from_user_handler or (
-            KeyboardInterrupt()
-            if self.received == signal.SIGINT
-            else SystemExit(128 + self.received)
-        )
-        return self.raised
+        is_ctrl_c = self.received == signal.SIGINT
+        default = KeyboardInterrupt() if is_ctrl_c else SystemExit(128 + self.received)
+        return self._leave_with(self._from_user_handler or default)
+
+    def note_exception(self, error: BaseException | None) -> None:
+        """The run is ending with `error`. If another run raised that for a signal, adopt it."""
+        for number, exception in self._from_other_runs:
+            if error is exception:
+                self._done.set()
+                self.received, self.raised = self.received or number, error
 
     @contextmanager
     def shielded(self) -> Iterator[None]:
-        """The end of the grace period does not cut this short. A second Ctrl-C does."""
+        """The end of a grace period does not cut this block short. A second Ctrl-C does."""
         self._shields += 1
         try:
             yield
@@ -80,33 +103,44 @@ class SignalHandler:
             self._shields -= 1
 
     def arrives_soon(self) -> bool:
-        """Whether a signal has come, or comes within the moment that it takes to reach us."""
-        deadline = time.monotonic() + (_SIBLING_DELAY if self._previous else 0)
+        """Whether a signal has come, or comes in the moment by which it may lag a worker's."""
+        deadline = time.monotonic() + (_WORKER_HEAD_START if self._previous else 0)
         while self.received is None and time.monotonic() < deadline:
             time.sleep(0.005)
         return self.received is not None
 
     def guard_against_dying_workers(self) -> None:
-        """Keep torch's SIGCHLD handler from raising inside a step when workers share our signal."""
+        """Keep torch's SIGCHLD handler from raising in a step when the workers get our signal."""
         if self._previous and signal.SIGCHLD not in self._previous:
             handler = signal.getsignal(signal.SIGCHLD)
             if getattr(handler, "__module__", "").startswith("torch."):
                 self._previous[signal.SIGCHLD] = handler
                 signal.signal(signal.SIGCHLD, self._handle_child)
 
+    def _leave_with(self, exception: BaseException) -> BaseException:
+        assert self.received is not None
+        self._done.set()
+        self.raised = exception
+        for other in _installed:
+            if other is not self:
+                other._from_other_runs.append((self.received, exception))
+        return exception
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._overdue and number == self.received:
-            self._overdue = False
-            if not self._shields and self.raised is None:
-                raise self.exception()
+        # The run that was entered last gets each signal first, so it acts for all of them.
+        if overdue := [each for each in _installed if each._is_overdue and each.received == number]:
+            for each in overdue:
+                each._is_overdue = False
+            if not any(each._shields for each in _installed) and overdue[0].raised is None:
+                raise overdue[0].exception()
             return
         # `received` would also count a signal that only another rank has told of.
         is_second, self._was_signalled = self._was_signalled, True
         if number == signal.SIGINT and is_second:
-            self.hurried = True
-            self._done.set()
-            self.raised = KeyboardInterrupt()
-            raise self.raised
+            for each in _installed:
+                each.hurried = True
+            self.received = self.received or number
+            raise self._leave_with(KeyboardInterrupt())
         self.receive(number)
         self.guard_against_dying_workers()
         previous = self._previous[number]
@@ -114,7 +148,8 @@ class SignalHandler:
             try:
                 previous(number, frame)
             except BaseException as error:  # such as its sys.exit(), which waits for the boundary
-                self._from_user_handler = error
+                for each in _installed:
+                    each._from_user_handler = error
 
     def _handle_child(self, number: int, frame: FrameType | None) -> None:
         try:
@@ -122,12 +157,12 @@ class SignalHandler:
         except RuntimeError:
             if not self.arrives_soon():
                 raise
-        if self.received is not None and _waits_for_worker(frame):
+        if self.received is not None and self._is_waiting_for_worker(frame):
             # A worker that died while sending would keep that wait blocked for ever.
             raise RuntimeError("A DataLoader worker ended with the signal.")
 
     def _forget_dead_workers(self) -> None:
-        # torch reports each loader's dead workers once. Later it would mask our exit code.
+        # torch reports each loader's dead workers once. A later report would mask the exit code.
         for _ in range(100):
             with suppress(RuntimeError):
                 self._previous[signal.SIGCHLD](signal.SIGCHLD, None)
@@ -136,21 +171,20 @@ class SignalHandler:
     def _enforce_grace(self) -> None:
         wait = min(self._grace, threading.TIMEOUT_MAX)
         while not self._done.wait(wait) and self.received in self._previous:
-            self._overdue = True
+            self._is_overdue = True
             # A real signal, because only that wakes the main thread from a blocking call.
             signal.pthread_kill(threading.main_thread().ident or 0, self.received)
-            wait = _NUDGE_INTERVAL
+            wait = _REPEAT_INTERVAL
 
     def _restore_handlers(self) -> None:
+        """Take this run's handlers out of the chain. One that the script set since then stays."""
+        own = (self._handle, self._handle_child)
         for number, previous in self._previous.items():
-            if signal.getsignal(number) in (self._handle, self._handle_child):  # else the user's
+            if signal.getsignal(number) in own:
                 signal.signal(number, previous)
-
-
-def _waits_for_worker(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_name != "_try_get_data":
-        frame = frame.f_back
-    return frame is not None
+            for later in _installed:
+                if later._previous.get(number) in own:
+                    later._previous[number] = previous
 
 
 def _restore_in_child() -> None:

@@ -10,7 +10,14 @@ from torch.utils.data import BatchSampler, DataLoader, WeightedRandomSampler, ra
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 
-from support.resuming import resumed_and_unbroken
+from support.resuming import (
+    assert_exact_everywhere,
+    history_after,
+    looping,
+    numbers_in,
+    resumed_and_unbroken,
+    warnings_in,
+)
 from support.training import Augmented, CrashError, Job, Parts, crash_at, plain, train
 from traincore import Run
 
@@ -97,10 +104,12 @@ def test_other_loaders_resume_exactly_and_silently(script, step, tmp_path, caplo
 SEEDS = itertools.count()
 
 
-def with_private_generator():
-    loader = shuffled()
-    loader.dataset.transform = [np.random.default_rng()]
-    return loader
+def through_a_buffer(_):
+    buffer = list(range(100, 104))
+    for item in range(8):
+        index = torch.randint(len(buffer), ()).item()
+        buffer[index], item = item, buffer[index]
+        yield item
 
 
 def peeked():
@@ -124,7 +133,6 @@ class Drifting:
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        (looping_over(with_private_generator), "loader.dataset.transform[0] is a generator"),
         (looping_over(lambda: shuffled(num_workers=2, in_order=False)), "in_order=False"),
         (looping_over(peeked), "not started by traincore"),
         (
@@ -139,11 +147,7 @@ class Drifting:
         (looping_over(Drifting), "other batches than before"),
         (looping_over(lambda: DataLoader(range(4), sampler=Drifting())), "other batches than"),
         (looping_over(itertools.count, lambda it: itertools.islice(it, 4)), "is an iterator"),
-        (looping_over(list, lambda _: (torch.rand(()) for _ in range(4))), "draw in turn"),
-        (
-            looping_over(lambda: shuffled(generator=torch.Generator()), lambda x: (b for b in x)),
-            "where traincore cannot see it",
-        ),
+        (looping_over(list, through_a_buffer), "draw in turn"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -170,14 +174,69 @@ def test_running_a_notebooks_cell_again_with_the_same_objects(tmp_path):
     assert train(tmp_path, job, parts=parts) == plain(job)
 
 
-@pytest.mark.parametrize("is_used", [False, True])
-def test_a_persistent_loader_outside_the_run_matters_only_if_it_is_used(is_used, tmp_path, caplog):
-    outside = peeked()
+@pytest.mark.parametrize(
+    ("make", "wrap", "reason"),
+    [
+        (lambda: shuffled(generator=torch.Generator()), lambda x: (b for b in x), "cannot see it"),
+        (lambda: shuffled(generator=torch.Generator()), enumerate, "cannot see it"),
+        (lambda: shuffled(num_workers=1, persistent_workers=True), enumerate, "cannot see it"),
+        (lambda: itertools.cycle(range(7)), lambda x: itertools.islice(x, 4), "is an iterator"),
+        (lambda: (x for x in range(20)), lambda x: itertools.islice(x, 4), "is an iterator"),
+        (peeked, lambda x: x, "not started by traincore"),
+    ],
+)
+@pytest.mark.parametrize("epochs_done", [1, 2])
+def test_what_cannot_be_restored_is_told_of_at_an_epochs_end(
+    make, wrap, reason, epochs_done, tmp_path, caplog
+):
+    history_after(tmp_path, looping(make, lambda loader, _: wrap(loader)), 5 * epochs_done)
+    [warning] = warnings_in(caplog)
+    assert reason in warning
 
+
+def passing_on(loader):
+    yield from loader
+
+
+def reading_ahead(loader):
+    batches = iter(loader)
+    batch = next(batches)
+    for following in batches:
+        yield batch
+        batch = following
+    yield batch
+
+
+@pytest.mark.parametrize(
+    ("make", "wrap"),
+    [
+        (list, lambda _: (torch.rand(()) for _ in range(4))),
+        (list, lambda _: iter([1, 2, 3])),
+        (list, lambda _: itertools.islice(itertools.count(), 3)),
+        (list, lambda _: itertools.chain([1, 2], [3])),
+        (shuffled, iter),
+        (shuffled, enumerate),
+        (shuffled, lambda loader: zip(loader, loader, strict=True)),
+        (shuffled, lambda loader: itertools.islice(loader, 3)),
+        (shuffled, reading_ahead),
+        (lambda: shuffled(generator=torch.Generator()), passing_on),
+        (lambda: shuffled(num_workers=1, persistent_workers=True), passing_on),
+    ],
+)
+def test_an_iterator_that_is_made_afresh_resumes_exactly_and_silently(make, wrap, tmp_path, caplog):
+    assert_exact_everywhere(tmp_path, looping(make, lambda loader, _: wrap(loader)), caplog)
+
+
+def test_a_loader_that_the_run_never_sees_is_caught_by_the_redone_steps(tmp_path, caplog):
     def script(run):
-        for _ in run.epochs(2):
-            list(run.train("ab"))
-            list(outside if is_used else ())
+        outside = shuffled(generator=torch.Generator())
+        for _ in run.epochs(3):
+            for _ in run.train([numbers_in(batch) for batch in outside]):
+                if run.step == 6 and not run.resumed:
+                    raise InterruptedError
 
-    resumed_and_unbroken(tmp_path, script, 1)
-    assert ("where traincore cannot see it" in caplog.text) == is_used
+    with pytest.raises(InterruptedError), Run(tmp_path, plugins=["checkpoint"]) as run:
+        script(run)
+    with Run(tmp_path, plugins=["checkpoint"]) as run:
+        script(run)
+    assert "this resume is not exact" in caplog.text

@@ -311,7 +311,7 @@ def test_between_saves_a_step_enters_few_functions_and_none_of_a_plugin(tmp_path
         "Loop.train",
         "Recorder.end_step",
         "RecordDispatcher.write",
-        "Source.batches",
+        "LoaderPass.batches",
     ]
 
 

@@ -43,7 +43,7 @@ class SnapshotBuilder:
         ranks, snapshot = self.ranks, local_snapshot(self.registry, loop, self.hparams)
         others = []
         if ranks.size > 1:
-            parts = own_parts(ranks, self.registry.state, snapshot.state, ranks.synced_parameters)
+            parts = own_parts(ranks, self.registry.state, snapshot.state)
             own = copy_tree(snapshot.internal) | {"parts": parts} if ranks.rank else {}
             others = ranks.gather("a checkpoint", own)[1:]
         internal = {"version": INTERNAL_VERSION, **snapshot.internal, "other_ranks": others}

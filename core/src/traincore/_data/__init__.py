@@ -1,1 +1,9 @@
-"""Iterating loaders so that a pass can be taken up again at any batch."""
+"""Iterating loaders so that a pass can be resumed at any batch.
+
+It never changes the order of the data or a random draw, and touches only the loaders that its run
+is given. `resumer.LoaderResumer` is the entry point.
+
+- `passes` resumes one pass: by skipping in the sampler, by replaying, or from a `state_dict`.
+- `contents` finds what a loader keeps from one pass to the next, and `states` reads and writes it.
+- `tracker` saves that, and gives it back to the right loader after a resume.
+"""

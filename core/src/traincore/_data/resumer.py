@@ -1,20 +1,19 @@
 """Chooses how each loader is iterated, and says once when a resume may not be exact."""
 
 import weakref
-from collections.abc import Iterator, Mapping
-from inspect import GEN_CREATED, getgeneratorstate, isgenerator
+from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import Subset
 
-from traincore._data import inspection
-from traincore._data.memory import LoaderMemory, Slot
-from traincore._data.sources import Replayed, Skipped, Source, Trusted
-from traincore._data.tracked import end_workers, is_trackable, tracked_workers
-from traincore._ranks.ddp import obstacle_in_ddp
+from traincore._compat import dataloader, streaming
+from traincore._data.checksums import checksum_of_split
+from traincore._data.contents import WORKERS, LoaderContents
+from traincore._data.passes import LoaderPass, ReplayingPass, SkippingPass, StatefulPass
+from traincore._data.script_variables import ExistingObjects
+from traincore._data.states import WorkersState
+from traincore._data.tracker import LoaderTracker, TrackedLoader
 from traincore._signals import SignalHandler
-from traincore._state import generators
-from traincore._state.entries import has_state_dict
 from traincore._state.registry import StateRegistry
 from traincore._utils.messages import WarnOnce
 
@@ -22,6 +21,13 @@ _SPLITS_KEPT = 32
 
 
 class LoaderResumer:
+    """Starts and resumes the passes of one attempt, and saves the state of their loaders.
+
+    Args:
+        saved: What `state_dict` returned for the checkpoint that is resumed, if one is.
+        is_saved: Whether the run has a store. Without one, loaders are iterated as they are.
+    """
+
     def __init__(
         self,
         registry: StateRegistry,
@@ -35,146 +41,100 @@ class LoaderResumer:
         self._signals = signals
         self._resumed = saved is not None
         self._warnings = WarnOnce()
-        self._memory = LoaderMemory(saved, self.warn_inexact)
+        self._tracker = LoaderTracker(saved, self.warn_inexact)
         self._saved_splits: Mapping[str, list[int]] = saved["splits"] if saved else {}
         self._splits = dict(self._saved_splits)
-        self._has_looked = self._has_said_all = False
-        self._ranks = 1
-        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
-        self._inspected: set[str] = set()
-        self._bystanders: list[tuple[weakref.ref[DataLoader[Any]], Any]] = []
+        self._has_begun = self._has_other_ranks = False
+        self._passes: weakref.WeakSet[LoaderPass] = weakref.WeakSet()
 
     def warn_inexact(self, reason: str) -> None:
-        if self._resumed and not self._has_said_all:
+        if self._resumed and not self._has_other_ranks:
             self._warnings.warn(reason, f"this resume may not be exact: {reason}.")
 
     def note_ranks(self, before: int, now: int) -> None:
-        self._ranks = now
+        """Warn of another number of ranks, in place of every later warning."""
         if before != now:
             self.warn_inexact(
                 f"it was saved by {before} rank(s) and has {now}, so the data order differs"
             )
-            self._has_said_all = True
+            self._has_other_ranks = True
 
     def before_training(self) -> None:
-        """Look, once, at what the script has built, before a resumed epoch builds more."""
-        if self._has_looked or not self._resumed:
-            return
-        self._has_looked = True
-        if reason := obstacle_in_ddp(self._ranks):
-            self.warn_inexact(reason)
-        loaders = [x for x in inspection.live_instances(DataLoader) if hasattr(x, "_iterator")]
-        for loader in loaders:
-            end_workers(loader)  # from an earlier attempt in this process, as in a notebook
-        loaders = [loader for loader in loaders if not has_state_dict(loader)]
-        self._memory.note_what_exists(loaders)
-        self._bystanders = [(weakref.ref(each), self._traces_of_use(each)) for each in loaders]
+        """Call this as each training loop starts, before the top of its first epoch runs."""
+        if self._resumed and not self._has_begun:
+            self._has_begun = True
+            subsets = {Subset.__name__} if self._saved_splits else set()
+            self._tracker.existing = ExistingObjects(self._tracker.undecided_types() | subsets)
 
-    def start(self, loader: Any, phase: str) -> Source:
-        kept = self._registry.generators()
-        slot = self._memory.begin_pass(loader, phase, kept) if self._is_saved else None
-        source = self._source(loader, slot, phase)
-        source.start()
-        return source
+    def start(self, loader: Any, phase: str) -> LoaderPass:
+        contents = self._inspect(loader, phase)
+        loader_pass = self._new_pass(contents, self._tracker.begin_pass(contents, phase))
+        loader_pass.start()
+        return loader_pass
 
-    def resume(self, loader: Any, saved: Mapping[str, Any]) -> Source:
-        kept = self._registry.generators()
-        slot = self._memory.continue_pass(loader, saved["slot"], kept)
-        source = self._source(
-            loader, slot or self._memory.begin_pass(loader, "train", kept), "train"
-        )
-        source.resume(saved)
-        return source
-
-    def release(self) -> None:
-        for source in self._sources:
-            source.release()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._memory.state_dict() | {"splits": self._splits}
-
-    def state_of(self, source: Source) -> dict[str, Any]:
-        slots = (index for index, slot in enumerate(self._memory.slots) if slot is source.slot)
-        return source.state_dict() | {"slot": next(slots, None)}
+    def resume(self, loader: Any, saved: Mapping[str, Any], phase: str = "train") -> LoaderPass:
+        """Go on with the pass for which `state_of` returned `saved`."""
+        contents = self._inspect(loader, phase, is_same_pass=True)
+        tracked = self._tracker.continue_pass(contents, phase, saved["slot"])
+        loader_pass = self._new_pass(contents, tracked)
+        loader_pass.resume(saved)
+        return loader_pass
 
     def after_epoch(self) -> None:
-        """Notice loaders with a memory that were iterated behind the run's back."""
-        for reference, before in self._bystanders:
-            if (loader := reference()) is not None:
-                now = self._traces_of_use(loader)
-                if any(before.get(key) != now[key] for key in now):
-                    self.warn_inexact(
-                        "a DataLoader with persistent workers or its own generator is iterated "
-                        "where traincore cannot see it. Pass it to run.train or run.evaluate "
-                        "unwrapped, and do not iterate it before"
-                    )
+        self._tracker.end_epoch()
 
-    def _traces_of_use(self, loader: DataLoader[Any]) -> dict[object, Any]:
-        """What changes when the loader is iterated, and is not saved."""
-        kept = self._registry.generators().values()
-        traces: dict[object, Any] = {
-            id(generator): generators.get_state(generator)
-            for generator in inspection.own_generators(loader)
-            if generator not in kept and not self._memory.knows(generator)
-        }
-        if loader._iterator is not None and not tracked_workers(loader):
-            traces["pass"] = getattr(loader._iterator, "_sampler_iter", None)
-        return traces
+    def release(self) -> None:
+        """Let go of every open pass, so that its workers end."""
+        for loader_pass in self._passes:
+            loader_pass.release()
 
-    def _source(self, loader: Any, slot: Slot | None, phase: str) -> Source:
-        kind: type[Source] = Replayed
+    def state_dict(self) -> dict[str, Any]:
+        return self._tracker.state_dict() | {"splits": self._splits}
+
+    def state_of(self, loader_pass: LoaderPass) -> dict[str, Any]:
+        tracked = loader_pass.tracked
+        index = None if tracked is None else self._tracker.loaders.index(tracked)
+        return loader_pass.state_dict() | {"slot": index}
+
+    def _inspect(self, loader: Any, phase: str, *, is_same_pass: bool = False) -> LoaderContents:
+        kept = list(self._registry.state.values())
+        contents = LoaderContents(loader, kept, search=self._is_saved)
+        self._check_split(loader, phase, is_same_pass)
+        if not self._resumed:
+            return contents
+        if any(x.num_workers and not getattr(x, "in_order", True) for x in contents.dataloaders):
+            self.warn_inexact("the loader has in_order=False")
+        workers = contents.states.get(WORKERS)
+        is_new = isinstance(workers, WorkersState) and not self._tracker.knows(workers)
+        if is_new and isinstance(workers, WorkersState) and workers.iterator is not None:
+            workers.restore(None)  # they are an earlier attempt's, as in a notebook
+        for stream in contents.streams:
+            if any(each is stream or each is loader for each in kept):
+                streaming.forget_position(stream)  # the pass finds its own position
+        return contents
+
+    def _new_pass(self, contents: LoaderContents, tracked: TrackedLoader | None) -> LoaderPass:
+        kind: type[LoaderPass] = ReplayingPass
         if not self._is_saved:
-            kind = Source
-        elif has_state_dict(loader):
-            kind = Trusted
-        elif is_trackable(loader):
-            kind = Skipped
-        if self._resumed and kind is not Trusted and phase not in self._inspected:
-            self._inspected.add(phase)
-            if reason := self._obstacle_in(loader):
-                self.warn_inexact(reason)
-        self._check_split(loader, phase)
-        source = kind(loader, slot, self._registry.generators, self._signals, self.warn_inexact)
-        self._sources.add(source)
-        return source
+            kind = LoaderPass
+        elif contents.has_state_dict:
+            kind = StatefulPass
+        elif dataloader.can_skip(contents.loader):
+            kind = SkippingPass
+        generators = self._registry.generators()
+        loader_pass = kind(contents, tracked, generators, self._signals, self.warn_inexact)
+        self._passes.add(loader_pass)
+        return loader_pass
 
-    def _check_split(self, loader: Any, phase: str) -> None:
-        if (split := inspection.split_of(loader)) is None:
+    def _check_split(self, loader: Any, phase: str, is_same_pass: bool) -> None:
+        if (split := checksum_of_split(loader)) is None:
             return
-        was_made_before_loops = any(ref() is loader for ref, _ in self._bystanders)
-        if was_made_before_loops and split not in self._saved_splits.get(phase, [split]):
+        # A script may choose another subset in each epoch, or in each stage.
+        must_be_same = is_same_pass or loader.dataset in self._tracker.existing
+        if must_be_same and split not in self._saved_splits.get(phase, [split]):
             self.warn_inexact(
                 "the data is split differently than before, which may mix training and held-out "
                 "samples. Seed the generator before random_split"
             )
         if split not in (known := self._splits.get(phase, [])):
             self._splits[phase] = [*known[-_SPLITS_KEPT:], split]
-
-    def _obstacle_in(self, loader: Any) -> str | None:
-        has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-        known = [*inspection.own_generators(loader)]
-        known += [] if has_workers else self._registry.generators().values()
-        if path := inspection.private_generator(loader, known):
-            return (
-                f"{path} is a generator that is not saved. Draw from the global generators, "
-                "or, with no workers, put it in state"
-            )
-        if has_workers and not getattr(loader, "in_order", True):
-            return "the loader has in_order=False"
-        if has_workers and loader.persistent_workers:
-            if not is_trackable(loader):
-                return "the loader's persistent workers were not started by traincore"
-            if isinstance(loader.dataset, IterableDataset):
-                return "persistent workers keep copies of an IterableDataset, which are not saved"
-        if isinstance(loader, Iterator) and not _is_unstarted(loader):
-            return (
-                "the loader is an iterator, which earlier passes may have advanced. "
-                "Pass the iterable itself"
-            )
-        return None
-
-
-def _is_unstarted(iterator: object) -> bool:
-    if isgenerator(iterator):
-        return getgeneratorstate(iterator) == GEN_CREATED
-    return isinstance(iterator, enumerate | zip | map | filter)  # made afresh around a loader

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
+from traincore._compat.dataloader import without_persistence
+from traincore._data.passes import LoaderPass
 from traincore._data.resumer import LoaderResumer
-from traincore._data.sources import Source
-from traincore._data.tracked import without_persistence
 from traincore._loop.counter import PassCounter
 from traincore._state import generators
 from traincore._types.errors import ConfigError
@@ -93,7 +93,7 @@ class _LoaderPass(Generic[T]):
     """One pass over an added loader. It is open until it is exhausted, closed or dropped."""
 
     def __init__(self, added: AddedLoader[T]) -> None:
-        self.source: Source | None = None
+        self.source: LoaderPass | None = None
         self._name, self._loader, self._owner = added._name, added._loader, added._owner
         self._batches: Iterator[T] = iter(())
         self._is_repeating = False
@@ -134,7 +134,7 @@ class _LoaderPass(Generic[T]):
         if saved is None:
             self.source = resumer.start(self._loader, f"loader/{self._name}")
         else:
-            self.source = resumer.resume(self._loader, saved)
+            self.source = resumer.resume(self._loader, saved, f"loader/{self._name}")
         self._batches = self.source.batches()
 
     def close(self) -> None:

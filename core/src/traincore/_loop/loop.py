@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from traincore._checkpointing.snapshots import LoopState
-from traincore._data.groups import with_group_sizes
+from traincore._compat.dataloader import without_persistence
+from traincore._data.accumulation import with_group_sizes
+from traincore._data.passes import LoaderPass
 from traincore._data.resumer import LoaderResumer
-from traincore._data.sources import Source
-from traincore._data.tracked import without_persistence
 from traincore._loop.added_loaders import AddedLoaders
 from traincore._loop.boundaries import Boundaries
 from traincore._loop.counter import PassCounter
@@ -58,7 +58,7 @@ class Loop:
         self.timers = Timers()
         self.has_run_empty_pass = False
         """Whether a resume has run a training pass that had no batch left."""
-        self._training: tuple[Pass, Source] | None = None
+        self._training: tuple[Pass, LoaderPass] | None = None
         self._pass_was_cut = False
         saved = self.counter.fast_forward.saved if self.counter.fast_forward else {}
         self.added_loaders = AddedLoaders(self.loaders, self.counter, dict(saved.get("added", {})))
@@ -220,6 +220,7 @@ class Loop:
         self.nesting.frames.clear()
         self._training, self.added_loaders.is_open = None, False
         self.loaders.release()
+        self.ranks.ddp.close()
 
     def _capture(self) -> LoopState:
         """The loop's part of a checkpoint. Its keys are those of format 1."""
@@ -251,6 +252,7 @@ class Loop:
         self.nesting.end_frames_from(level)
         self.registry.before_training()
         self.loaders.before_training()
+        self.ranks.ddp.search(self.registry.state, self.ranks.size, self.loaders.warn_inexact)
 
     @contextmanager
     def _training_pass(
@@ -301,7 +303,7 @@ class Loop:
 
     def _open_training(
         self, loader: object, accumulate: int, length: int | None
-    ) -> tuple[Pass, Source] | None:
+    ) -> tuple[Pass, LoaderPass] | None:
         """Start or resume a training pass. Returns None if it has nothing to yield."""
         fast_forward = self.counter.fast_forward
         if not self.counter.begin_pass() or (fast_forward is None and self.boundaries.halted):
@@ -325,13 +327,14 @@ class Loop:
             source = self.loaders.start(loader, "train")
         else:
             source = self.loaders.resume(loader, fast_forward.saved["source"])
+            current.done = source.fetched  # another batch size changes the count
             if source.replays:  # the loader's code has run again, and may have changed state
                 fast_forward.roll_back()
         self.resume_check.begin_pass()
         self._open_pass(current)
         return current, source
 
-    def _end_training(self, current: Pass, source: Source, *, early: bool) -> None:
+    def _end_training(self, current: Pass, source: LoaderPass, *, early: bool) -> None:
         if early:
             source.leave()
         self.recorder.end_step()  # what a step logged before it was left

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cached_property
 from typing import Any, TypeVar
 
-from traincore._ranks import ddp
+from traincore._ranks.ddp import DDPFinder
 from traincore._types.events import Event
 from traincore._values.draft import Draft
 
@@ -27,10 +26,7 @@ class SingleProcess:
         """Hands over a record. The ranks' records of one step become one."""
         self.send_event: Callable[[Event], None] = _ignore
         """Hands over an event, in its place among the records. Only rank 0's count."""
-
-    @cached_property
-    def synced_parameters(self) -> set[int]:
-        return ddp.synced_parameters()
+        self.ddp = DDPFinder()
 
     def connect(self, write: Callable[[Draft], None], send_event: Callable[[Event], None]) -> None:
         """On rank 0: say where records and events go."""
@@ -47,10 +43,6 @@ class SingleProcess:
     def broadcast(self, place: str, work: Callable[[], T]) -> T:
         """Do the work on rank 0, and return its result on every rank."""
         return work()
-
-    # Kept until the caller in parts.py is renamed.
-    def lead(self, place: str, work: Callable[[], T]) -> T:
-        return self.broadcast(place, work)
 
     def listen(self, topic: str, receive: Callable[[int, Any], None]) -> None:
         """Have `receive` called, on any thread, with the rank and value of others' posts."""

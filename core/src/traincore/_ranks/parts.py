@@ -20,9 +20,10 @@ Part = tuple[str, str | None]
 
 
 def own_parts(
-    ranks: SingleProcess, live: Mapping[str, Any], contents: Mapping[str, Any], synced: Set[int]
+    ranks: SingleProcess, live: Mapping[str, Any], contents: Mapping[str, Any]
 ) -> dict[Part, Any]:
-    """Copies of the parts that differ from rank 0's. The `synced` parameters are known not to."""
+    """Copies of the parts that differ from rank 0's. What DDP keeps in step is not compared."""
+    synced = ranks.ddp.synced_parameters()
     parts: dict[Part, Any] = {}
     for name, thing in live.items():
         if isinstance(thing, nn.Module):
@@ -31,8 +32,8 @@ def own_parts(
         elif not _optimizes_only(thing, synced):
             parts[name, None] = contents[name]
     sums = {part: checksum(value) for part, value in parts.items() if not has_shards(value)}
-    firsts = ranks.lead("a checkpoint", lambda: sums)
-    differing = {part: parts[part] for part in sums if sums[part] != firsts.get(part)}
+    on_rank_zero = ranks.broadcast("a checkpoint", lambda: sums)
+    differing = {part: parts[part] for part in sums if sums[part] != on_rank_zero.get(part)}
     copies: dict[Part, Any] = copy_tree(differing)
     return copies
 

@@ -14,6 +14,7 @@ from traincore._checkpointing.snapshots import (
     local_snapshot,
     saved_ranks,
 )
+from traincore._compat.dataloader import is_waiting_for_worker
 from traincore._data.resumer import LoaderResumer
 from traincore._folder.provenance import script_checksum
 from traincore._loop.boundaries import Boundaries
@@ -65,7 +66,7 @@ class Attempt:
         self._settings = settings
         self._plugins = plugins
         self._hooks = hooks
-        self._signals = SignalHandler(settings.grace, self.requests.mark_due)
+        self._signals = SignalHandler(settings.grace, self.requests.mark_due, is_waiting_for_worker)
         self._ranks = SingleProcess()
         self._saver: Saver | None = None
         self._outputs: RankZeroOutputs | None = None
@@ -101,6 +102,7 @@ class Attempt:
 
     def close(self, error: BaseException | None) -> None:
         """Close every part, whichever of them raises. `error` is what ended the script."""
+        self._signals.note_exception(error)
         signals, shutdown = self._signals, Shutdown(error, self._signals)
         outcome, outputs = partial(self._outcome, shutdown), self._outputs
         with self._held, signals.shielded():

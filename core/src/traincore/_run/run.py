@@ -12,8 +12,8 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 import pluggy
 
-from traincore._data.bars import inside_any_bar
-from traincore._data.groups import length_of
+from traincore._data.accumulation import length_of
+from traincore._data.progress_bars import inside_any_bar
 from traincore._folder.command import without_secrets
 from traincore._loop.feeds import StepCount
 from traincore._loop.loop import Loop

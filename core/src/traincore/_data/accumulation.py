@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def length_of(loader: Any) -> int | None:
-    """The loader's length if it has a believable one. Some say 0 for "unknown"."""
+    """The loader's length, or None if it has none. Some loaders say 0 for "unknown"."""
     try:
         return len(loader) or None
     except (TypeError, ValueError, NotImplementedError, OverflowError):
@@ -30,8 +30,8 @@ def _grouped(
     for start in range(0, expected, accumulate):
         size = min(accumulate, expected - start)
         yield from zip(islice(batches, size), repeat(size))
-    # A whole group, because a short one's divisor is needed from its first batch on. It also
-    # leaves no fetched batch unused at a boundary, where it would be lost to a checkpoint.
+    # Beyond the expected batches, each group is fetched whole, because its first batch needs its
+    # size. So no fetched batch is unused at a boundary, where a checkpoint would lose it.
     while group := list(islice(batches, accumulate)):
         on_read_ahead()
         size = len(group)
