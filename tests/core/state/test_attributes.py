@@ -160,6 +160,21 @@ def test_counters_tensors_buffers_and_containers(assert_exact):
     assert_exact(script)
 
 
+def test_larger_arrays_that_were_there_from_the_start(assert_exact):
+    class Averaging(Net):
+        def extra(self, hidden):
+            self.replaced = self.replaced + hidden.detach().mean()
+            self.written.data.add_(1)
+            self.array += 1
+            return hidden + (self.replaced[-1] + self.written[-1] + self.array[-1]) / 100
+
+    def script(job):
+        arrays = {"replaced": torch.zeros(9999), "written": torch.zeros(9999)}
+        return fit(job, Averaging(**arrays, array=np.zeros(9999)))
+
+    assert_exact(script, [[3, 5]])
+
+
 def test_a_tensor_that_was_replaced_is_not_written_to(assert_exact):
     def script(job):
         model = Net(weights=(given := torch.ones(2)))
@@ -295,9 +310,10 @@ def test_layers_of_torch_that_keep_things_in_attributes(assert_exact):
 
 
 @pytest.mark.parametrize(("when", "at"), [("top", {1, 2}), ("step", {4, 7}), ("end", {0, 2})])
-def test_a_model_that_is_pruned_during_the_run(when, at, assert_exact):
+def test_pruning_that_was_prepared(when, at, assert_exact):
     def script(job):
         model = Net()
+        prune.identity(model.body[0], "weight")
         return fit(
             job, model, **{when: lambda now: now in at and trim(model.body[0], "weight", 0.2)}
         )

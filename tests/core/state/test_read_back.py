@@ -65,6 +65,17 @@ def test_what_a_load_loses_is_named(spoil, said, resume):
     assert "load_state_dict" in warning
 
 
+def test_what_was_lost_is_named_as_the_run_is_entered(start, caplog):
+    def script(job):
+        with job.run(h=Holder(lambda _: {"time_step": 0}, time_step=7)) as run:
+            said_at_entry = caplog.text
+            list(run.train("ab"))
+        return said_at_entry
+
+    start(script, 1)
+    assert "state['h']['time_step']" in start(script)
+
+
 def test_all_entries_are_named_in_one_warning(resume):
     class Forgetful(nn.Linear):
         def get_extra_state(self):

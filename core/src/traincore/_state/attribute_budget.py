@@ -20,7 +20,7 @@ from traincore._state.trees import tensors_in
 
 # What a module's attributes may add to a checkpoint, unless a hundredth of its parameters is more.
 _BUDGET = SMALL
-_BUDGET_IN_PLACE = 1024 * 1024  # what is updated in place is seldom a cache
+_LARGER_BUDGET = 1024 * 1024  # for arrays that were there from the start, as few caches are
 _CACHE_NAME = re.compile(r"cache|(^|_)(len|length|size|shape)($|_)")
 _COUNTER_NAME = re.compile(r"step|count|call|iter|epoch|seen|update|batches|forward")
 _COMMON_WORDS = {"", "last", "prev", "current", "num"}
@@ -46,10 +46,9 @@ def mark_unsaved(by_layer: list[list[AttributeChange]], parameter_bytes: Callabl
     _keep_to_budget([change for changes in by_layer for change in changes], parameter_bytes)
     for changes in by_layer:
         for cache in [each for each in changes if not each.is_saved]:
-            tensors = _tensors(cache.value)
-            if any(tensor.grad_fn is not None for tensor in tensors):
-                continue  # an activation, which no later step can rely on being there
-            lengths = {length for tensor in tensors for length in shape_of(tensor) or ()}
+            if _is_activation(cache.value):
+                continue  # no later step can rely on its being there
+            lengths = {n for tensor in _tensors(cache.value) for n in shape_of(tensor) or ()}
             for change in changes:
                 change.is_saved &= not _may_describe(change, cache, lengths)
 
@@ -68,10 +67,12 @@ def _keep_to_budget(changes: list[AttributeChange], parameter_bytes: Callable[[]
             sized.append((size, change))
     if sum(size for size, _ in sized) > _BUDGET:
         share = parameter_bytes() / 100
-        left = {False: max(_BUDGET, share), True: max(_BUDGET_IN_PLACE, share)}
+        left = {False: max(_BUDGET, share), True: max(_LARGER_BUDGET, share)}
         for size, change in sorted(sized, key=lambda each: each[0]):
-            left[change.in_place] -= size
-            change.is_saved = left[change.in_place] >= 0
+            is_array = shape_of(change.value) is not None
+            is_lasting = is_array and not (change.is_built_late or _is_activation(change.value))
+            left[is_lasting] -= size
+            change.is_saved = left[is_lasting] >= 0
 
 
 def _may_describe(change: AttributeChange, cache: AttributeChange, lengths: set[int]) -> bool:
@@ -83,6 +84,10 @@ def _may_describe(change: AttributeChange, cache: AttributeChange, lengths: set[
     shared_words = set(name.split("_")) & set(cache.name.split("_")) - _COMMON_WORDS
     is_named_so = bool(shared_words or _CACHE_NAME.search(name))
     return change.is_built_late or kind in (bool, tuple, torch.Size) or is_length or is_named_so
+
+
+def _is_activation(value: Any) -> bool:
+    return any(tensor.grad_fn is not None for tensor in _tensors(value))
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 
 from traincore._compat.modules import write_count
-from traincore._state.comparison import is_same
+from traincore._state.comparison import is_same, sample_of
 from traincore._state.plain_values import CONTAINER_TYPES, SCALAR_TYPES, stored_size
 
 SMALL = 16 * 1024
 """The most bytes of a value that is copied in order to notice its changes."""
 ABSENT = object()
 ARRAY_TYPES = (torch.Tensor, np.ndarray)
+_TRACE_ELEMENTS = 256
 
 
 class Observed:
@@ -29,7 +30,7 @@ class Observed:
     def __init__(self, value: Any) -> None:
         self.shape = shape_of(value)
         self.copy = copy_of(value) if _is_small(value) else ABSENT
-        self._writes = _writes(value)
+        self._trace = _trace(value) if self.copy is ABSENT else None
         # A large tensor must not be kept alive.
         self._object = weakref.ref(value) if type(value) in ARRAY_TYPES else lambda: value
 
@@ -38,7 +39,7 @@ class Observed:
 
     def equals(self, value: Any) -> bool:
         if self.copy is ABSENT:
-            return self.is_of(value) and self._writes == _writes(value)
+            return self.is_of(value) and is_same(self._trace, _trace(value))
         return stored_size(value, 4 * SMALL) < math.inf and is_same(self.copy, value)
 
 
@@ -117,5 +118,9 @@ def _is_small(value: Any) -> bool:
     return stored_size(value, SMALL) < math.inf
 
 
-def _writes(value: Any) -> int | None:
-    return write_count(value) if type(value) is torch.Tensor else None
+def _trace(value: Any) -> tuple[int, Any] | None:
+    """For a large array, something small that nearly any change in place alters."""
+    if type(value) not in ARRAY_TYPES or stored_size(value) == math.inf:
+        return None
+    writes = write_count(value) if isinstance(value, torch.Tensor) else 0
+    return writes, copy_of(sample_of(value, _TRACE_ELEMENTS))

@@ -1,5 +1,6 @@
 """Where two trees of plain values and tensors differ, found without copying either."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -56,6 +57,18 @@ def differences(first: Any, second: Any, path: Path = ()) -> Iterator[Difference
         yield Difference(path, "dtype", second)
 
 
+def sample_of(array: Any, count: int = _SAMPLE) -> Any:
+    """A view of at most `count` evenly spaced elements of a tensor or an array."""
+    shape = array.shape
+    if math.prod(shape) <= count:
+        return array
+    steps, left = [1] * len(shape), float(count)
+    for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
+        taken = min(shape[axis], max(1, int(left ** (1 / (len(shape) - done)))))
+        steps[axis], left = math.ceil(shape[axis] / taken), left / taken
+    return array[tuple(slice(None, None, step) for step in steps)]
+
+
 def _are_equal_scalars(first: Any, second: Any) -> bool:
     """Compares a long list of numbers at C speed."""
     return {*map(type, first), *map(type, second)} <= SCALAR_TYPES and bool(first == second)
@@ -68,8 +81,7 @@ def _leaves_equal(first: Any, second: Any) -> bool:
         first, second = np.asarray(first), np.asarray(second)
         if first.shape != second.shape:
             return False
-        if first.size > _SAMPLE:
-            first, second = first[_sample(first.shape)], second[_sample(first.shape)]
+        first, second = sample_of(first), sample_of(second)
         if first.dtype == second.dtype:
             return bool(first.tobytes() == second.tobytes())
         return np.array_equal(first, second)
@@ -91,19 +103,9 @@ def _tensors_equal(first: Any, second: Any) -> bool:
         return _tensors_equal(first.indices(), second.indices()) and _tensors_equal(
             first.values(), second.values()
         )
-    if first.numel() > _SAMPLE:
-        first, second = first[_sample(first.shape)], second[_sample(first.shape)]
+    first, second = sample_of(first), sample_of(second)
     if first.dtype != second.dtype or first.device != second.device:
         first, second = first.to("cpu", second.dtype), second.cpu()
     return torch.equal(first, second) or bool(
         ((first == second) | ((first != first) & (second != second))).all()
     )
-
-
-def _sample(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """An index that gives a view, with the last element of each axis in it."""
-    steps, left = [1] * len(shape), float(_SAMPLE)
-    for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
-        taken = min(shape[axis], max(1, int(left ** (1 / (len(shape) - done)))))
-        steps[axis], left = -(-shape[axis] // taken), left / taken
-    return tuple(slice((n - 1) % step, None, step) for n, step in zip(shape, steps, strict=True))

@@ -1,7 +1,7 @@
 """The entries of a state: which things may be one, and capturing and loading their contents."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,31 +15,21 @@ from traincore._state import (
     modules,
     optimizers,
     param_groups,
-    pruning,
     schedulers,
     tensor_flags,
 )
 from traincore._state.generators import GENERATOR_TYPES
-from traincore._state.plain_values import SCALAR_TYPES
 from traincore._state.trees import InPlace, copy_tree, devices_in
+from traincore._state.views import named_tensors, view_of
 from traincore._types.errors import StateError
 from traincore._utils.messages import describe
 
-LOADING_DETAILS = ("dtypes", "parameter_dtypes", "functions", "metrics", "pruned")
+LOADING_DETAILS = ("dtypes", "parameter_dtypes", "functions", "metrics")
 """The keys of `rest` that loading an entry needs. Each holds a mapping by the entry's name."""
 
 _MISFITS_SHOWN = 20
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
-_DEEPEST_NAME = 3
 _LOADER_LIBRARIES = ("accelerate", "datasets", "torchdata")
-
-
-class EntryView(NamedTuple):
-    """An entry's layers and tensors by bare key. A bare tensor is a parameter with the key ""."""
-
-    layers: modules.Layers
-    parameters: dict[str, torch.Tensor]
-    buffers: dict[str, torch.Tensor]
 
 
 def has_state_dict(thing: object) -> bool:
@@ -72,25 +62,6 @@ def check_entries(state: object) -> dict[str, Any]:
                 "Put it in a plain dict, or give it state_dict and load_state_dict."
             )
     return dict(state)
-
-
-def view_of(thing: object) -> EntryView:
-    if not isinstance(thing, nn.Module):
-        return EntryView({}, {"": thing} if isinstance(thing, torch.Tensor) else {}, {})
-    layers = modules.layers_in(thing)
-    return EntryView(layers, modules.parameters_in(layers), modules.buffers_in(layers))
-
-
-def named_tensors(
-    entries: Mapping[str, Any], views: Mapping[str, EntryView] | None = None
-) -> dict[str, torch.Tensor]:
-    """All that an optimizer may train, under names such as `model.head.weight`."""
-    named: dict[str, torch.Tensor] = {}
-    for name, thing in entries.items():
-        view = views[name] if views else view_of(thing)
-        tensors = _tensors_by_path(thing) if _is_plain_dict(thing) else view.parameters
-        named |= {f"{name}.{key}" if key else name: tensor for key, tensor in tensors.items()}
-    return named
 
 
 def capture(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -186,9 +157,6 @@ def _check_fit(
 ) -> dict[str, param_groups.Groups]:
     """Raise before anything is loaded. Returns the groups that each optimizer is to have."""
     problems = [f"{name} is missing from the checkpoint" for name in entries if name not in saved]
-    for name, keys in rest.get("pruned", {}).items():
-        if isinstance(entries.get(name), nn.Module):
-            pruning.add_masks(modules.layers_in(entries[name]), keys)
     for name, thing in entries.items():
         if name in saved and isinstance(thing, (nn.Module, *_ARRAY_TYPES)):
             problems += [f"{name}: {each}" for each in _misfits(thing, saved[name])]
@@ -271,13 +239,3 @@ def _is_plain_dict(thing: object) -> bool:
 
 def _places_its_tensors(thing: object) -> bool:
     return isinstance(thing, nn.Module | torch.Tensor) or hasattr(thing, "param_groups")
-
-
-def _tensors_by_path(tree: dict[Any, Any], depth: int = 0) -> dict[str, torch.Tensor]:
-    found = {}
-    for key, value in () if SCALAR_TYPES.issuperset(map(type, tree.values())) else tree.items():
-        if isinstance(value, torch.Tensor):
-            found[str(key)] = value
-        elif isinstance(value, dict) and depth < _DEEPEST_NAME:
-            found |= {f"{key}.{k}": v for k, v in _tensors_by_path(value, depth + 1).items()}
-    return found

@@ -11,12 +11,14 @@ from torch import nn
 
 from traincore._state import entries, schedulers
 from traincore._state.comparison import Difference, Path, differences
+from traincore._state.views import view_of
 
 _MOST_PER_ENTRY = 1000
 _PROCESS_NAME = re.compile(
-    r"(^|[_.])(time|timestamp|clock|date|datetime|now|elapsed|seconds|pid|host|hostname)($|_)|_at$"
+    r"(^|[_.])(time|timestamp|clock|date|datetime|now|seconds|pid|host|hostname|at)$|elapsed"
 )
-_CLOCK_TOLERANCE = 2.0  # seconds
+# How near a number must be to a clock's reading to be taken for one, in seconds.
+_CLOCKS = ((time.time, 86_400), (time.monotonic, 2), (time.perf_counter, 2))
 _OUTCOMES = {"value": "has another value", "dtype": "has another dtype", "missing": "is missing"}
 
 
@@ -45,7 +47,7 @@ def is_any_module_cast(state: Mapping[str, Any], saved: Mapping[str, Any]) -> bo
     """Whether the script has built a model in another dtype than it was saved in."""
     for name in state.keys() & saved.keys():
         stored = saved[name] if isinstance(saved[name], Mapping) else {"": saved[name]}
-        for key, parameter in entries.view_of(state[name]).parameters.items():
+        for key, parameter in view_of(state[name]).parameters.items():
             if getattr(stored.get(key), "dtype", parameter.dtype) != parameter.dtype:
                 return True
     return False
@@ -68,7 +70,6 @@ def _is_state(difference: Difference) -> bool:
         return False
     if isinstance(found, torch.Tensor) or difference.kind == "missing":
         return True
-    clocks = time.time(), time.monotonic(), time.perf_counter()
-    if isinstance(found, int | float) and any(abs(found - c) < _CLOCK_TOLERANCE for c in clocks):
+    if isinstance(found, int | float) and any(abs(found - now()) < near for now, near in _CLOCKS):
         return False
     return not any(isinstance(key, str) and _PROCESS_NAME.search(key) for key in path[-1:])

@@ -9,6 +9,7 @@ from traincore._state.generators import GENERATOR_TYPES
 from traincore._state.restoration import Restoration
 from traincore._state.tracking import DETAILS, EntryTracker, details_of
 from traincore._state.trees import copy_tree
+from traincore._state.views import named_tensors, view_of
 from traincore._types.errors import StateError
 
 
@@ -67,9 +68,9 @@ class StateRegistry:
             "generators": self.capture_generators(),
             **{key: {} for key in DETAILS},
         }
-        views = {name: entries.view_of(thing) for name, thing in self.state.items()}
+        views = {name: view_of(thing) for name, thing in self.state.items()}
         has_optimizer = any(map(optimizers.is_optimizer, self.state.values()))
-        tensors = entries.named_tensors(self.state, views) if has_optimizer else {}
+        tensors = named_tensors(self.state, views) if has_optimizer else {}
         names = dict(zip(map(id, tensors.values()), tensors, strict=True))
         for name, tracker in self._trackers.items():
             for key, value in tracker.capture(views[name], names).items():

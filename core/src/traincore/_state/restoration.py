@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from traincore._compat.optimizers import last_rates
 from traincore._state import entries, optimizers, param_groups, read_back, schedulers
 from traincore._state.tracking import EntryTracker, details_of
+from traincore._state.views import named_tensors
 from traincore._utils.messages import warn
 
 _SHOWN = 8
@@ -98,7 +99,7 @@ class Restoration:
             if not optimizers.is_optimizer(chosen.get(name)) or name not in saved:
                 continue
             if "removed" in layout or self._unclaimed.keys() - {name}:
-                tensors = entries.named_tensors({**self._state, **chosen})
+                tensors = named_tensors({**self._state, **chosen})
                 if any(each not in tensors for group in layout["names"] for each in group):
                     self._unmatched[name] = saved[name]
                     if "removed" in layout and not param_groups.fits(chosen[name], layout, tensors):
@@ -108,7 +109,7 @@ class Restoration:
         unmatched, self._unmatched = self._unmatched, {}
         for name in unmatched:
             optimizer, layout = self._state[name], self._rest["groups"][name]
-            tensors = entries.named_tensors(self._state)
+            tensors = named_tensors(self._state)
             if name in self.postponed or not param_groups.is_as_saved(optimizer, layout, tensors):
                 self.postponed.add(name)
                 self._load({name: optimizer}, unmatched)

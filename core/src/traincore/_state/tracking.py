@@ -5,17 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from traincore._state import (
-    entries,
-    metrics,
-    modules,
-    optimizers,
-    param_groups,
-    pruning,
-    schedulers,
-)
+from traincore._state import entries, metrics, modules, optimizers, param_groups, schedulers
 from traincore._state.attributes import AttributeTracker
 from traincore._state.tensor_flags import FlagTracker, set_flags
+from traincore._state.views import EntryView, view_of
 
 DETAILS = ("eval_mode", "requires_grad", "attributes", "groups", *entries.LOADING_DETAILS)
 """The keys under which a checkpoint has such details, each a mapping by the entry's name."""
@@ -26,20 +19,19 @@ class EntryTracker:
 
     def __init__(self, thing: Any) -> None:
         self._thing = thing
-        layers, parameters, buffers = entries.view_of(thing)
+        layers, parameters, buffers = view_of(thing)
         self._flags = FlagTracker(parameters, buffers)
-        self._pruned_at_entry = set(pruning.pruned_keys(parameters, buffers))
         self._attributes = AttributeTracker(layers)
         self._is_optimizer = optimizers.is_optimizer(thing)
         self.first_groups = param_groups.groups_of(thing) if self._is_optimizer else []
         self._had_changed_groups = False
 
     def before_training(self) -> None:
-        layers, parameters, _ = entries.view_of(self._thing)
+        layers, parameters, _ = view_of(self._thing)
         self._flags.before_training(parameters)
         self._attributes.before_training(layers)
 
-    def capture(self, view: entries.EntryView, names: Mapping[int, str]) -> dict[str, Any]:
+    def capture(self, view: EntryView, names: Mapping[int, str]) -> dict[str, Any]:
         """The details that apply, by key. `names` has the names of tensors, by id."""
         thing = self._thing
         if self._is_optimizer:
@@ -49,9 +41,7 @@ class EntryTracker:
                 "parameter_dtypes": optimizers.parameter_dtypes(thing),
             }
         layers, parameters, buffers = view
-        pruned = pruning.pruned_keys(parameters, buffers)
         details = {
-            "pruned": [key for key in pruned if key not in self._pruned_at_entry],
             "eval_mode": modules.in_eval_mode(layers),
             "requires_grad": self._flags.changed_flags(parameters),
             "dtypes": self._flags.changed_dtypes(parameters, buffers),
@@ -69,7 +59,7 @@ class EntryTracker:
 
     def finish_restore(self, details: Mapping[str, Any], *, has_attributes: bool) -> None:
         """Undo what repeated code did, if the checkpoint tells which attributes had changed."""
-        layers, parameters, _ = entries.view_of(self._thing)
+        layers, parameters, _ = view_of(self._thing)
         if has_attributes:
             self._flags.undo_repeated_changes(parameters)
             self._attributes.undo_repeated_changes(layers)
