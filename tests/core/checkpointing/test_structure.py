@@ -23,7 +23,7 @@ def changing(change):
 @pytest.mark.parametrize(
     ("change", "key"),
     [
-        (lambda model: prune.l1_unstructured(model[0], "weight", 0.5), "0.weight_mask"),
+        (lambda model: nn.utils.parametrizations.weight_norm(model[0]), "0.parametrizations"),
         (lambda model: model.append(nn.PReLU()), "4.weight"),
         (lambda model: setattr(model[3], "bias", nn.Parameter(torch.zeros(1, 1))), "3.bias"),
     ],
@@ -35,8 +35,8 @@ def test_it_is_named_once_before_the_resume_fails(change, key, tmp_path):
         start(tmp_path, changing(change))
 
 
-def test_lazy_parameters_and_pruning_that_was_prepared_are_no_change(tmp_path, caplog):
-    model = nn.Sequential(prune.identity(nn.Linear(2, 2), "weight"), nn.LazyLinear(1))
+def test_lazy_parameters_and_pruning_are_no_change(tmp_path, caplog):
+    model = nn.Sequential(nn.Linear(2, 2), nn.LazyLinear(1))
     with Run(tmp_path, state={"model": model}, plugins=["checkpoint"]) as run:
         for _ in run.steps(1):
             model(torch.ones(2))

@@ -105,6 +105,18 @@ def second_loader_in_each_epoch(run, parts, steps=18):
             parts.update(run, torch.cat([batch, next(extra)]))
 
 
+def second_loader_that_is_replayed(run, parts, steps=18):
+    class Shuffled:
+        def __iter__(self):
+            return (INPUTS[rows] for _ in [0] for rows in torch.randperm(24).split(3))
+
+    loader = run.add_loader("extra", Shuffled())
+    for _ in run.epochs(steps // 6):
+        extra = iter(loader)
+        for batch in run.train(parts.loader):
+            parts.update(run, torch.cat([batch, next(extra)]))
+
+
 def all_owned(run, parts, steps=18):
     loader = run.add_loader("data", parts.loader)
     scheduler = run.add_state("lr", torch.optim.lr_scheduler.StepLR(parts.optimizer, 1, 0.5))
@@ -129,8 +141,9 @@ def owned_steps_in_epochs(run, parts, steps=18):
 
 
 SHAPES = [
-    *(counted, owned, fetched_before_the_step, marked, cycling, looped_over),
-    *(second_loader, all_owned, owned_steps_in_epochs),
+    *(counted, owned, fetched_before_the_step, marked, cycling, restarted_by_hand, looped_over),
+    *(second_loader, second_loader_in_each_epoch, all_owned, owned_steps_in_epochs),
+    second_loader_that_is_replayed,
 ]
 
 

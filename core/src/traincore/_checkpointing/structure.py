@@ -36,8 +36,13 @@ class StructureCheck:
         """Call with what is about to be saved."""
         for name, shapes in self._as_built.items():
             saved = contents[name]
-            changed = sorted(saved.keys() ^ shapes.keys()) or [
-                key for key, shape in shapes.items() if shape and shape != saved[key].shape
+            # A resume restores pruning, which replaces a key with two others.
+            pruned = [k for k in shapes.keys() - saved.keys() if f"{k}_mask" in saved]
+            expected = {key + suffix for key in pruned for suffix in ("", "_orig", "_mask")}
+            changed = sorted((saved.keys() ^ shapes.keys()) - expected) or [
+                key
+                for key, shape in shapes.items()
+                if shape and key in saved and shape != saved[key].shape
             ]
             if changed:
                 self._warnings.warn(
@@ -45,5 +50,5 @@ class StructureCheck:
                     f"a resume will fail: state[{name!r}] has gained, lost or resized "
                     f"{', '.join(changed[:_KEYS_SHOWN])} since the run was entered, so its "
                     "checkpoints do not fit the model that the script builds. Build the model in "
-                    "its final form before the Run, for pruning with prune.identity.",
+                    "its final form before the Run.",
                 )

@@ -163,6 +163,10 @@ class ResumableIterator:
             self._sampler.skip(skip)
         self.seed_state = drawn_from
 
+    def skip(self, count: int) -> None:
+        """Skip batches without loading them. Only for a loader with no workers."""
+        self._sampler.skip(count)
+
     def _reset(self, loader: DataLoader[Any]) -> None:
         """A loader with persistent workers calls this to start each pass."""
         if self._iterator is None:

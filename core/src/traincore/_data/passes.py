@@ -67,6 +67,7 @@ class LoaderPass:
         self._batch_size, self._length = contents.batch_size, length_of(contents.loader)
         self._has_restarted = self._has_ended = False
         self._at_start: Mapping[str, Any] = {}
+        self._at_first_fetch: Mapping[str, Any] = {}
         self._iterator: Iterator[Any] = iter(())
 
     def batches(self) -> Iterator[Any]:
@@ -99,8 +100,14 @@ class LoaderPass:
             self._iterator = self._open()
         self._signals.guard_against_dying_workers()
 
+    def note_first_fetch(self) -> None:
+        """Call this if the script ran since `start`. A sampler shuffles only at the first fetch."""
+        now = self._capture()
+        self._at_first_fetch = {k: v for k, v in now.items() if v != self._at_start.get(k)}
+
     def resume(self, saved: Mapping[str, Any]) -> None:
         """Go to a saved batch, and leave every generator as it is now."""
+        self._at_first_fetch = saved.get("at_first_fetch", {})
         self.fetched, self._at_start = saved["fetched"], saved["at_start"]
         if saved.get("batch_size") and self._batch_size not in (None, saved["batch_size"]):
             self._change_batch_size(saved)
@@ -121,6 +128,7 @@ class LoaderPass:
             "method": self.method,
             "fetched": self.fetched,
             "at_start": self._at_start,
+            "at_first_fetch": self._at_first_fetch,
             "batch_size": self._batch_size,
             "is_complete": self._has_ended or self.fetched == self._length,
             "has_ended": self._has_ended,  # `accumulate=` may fetch to the end of a pass early
@@ -294,6 +302,7 @@ class ReplayingPass(LoaderPass):
     def _replay(self, iterator: Iterator[Any], now: Mapping[str, Any]) -> None:
         if not self.fetched:
             return
+        self._restore(self._at_first_fetch)
         first = [checksum_of_batch(batch) for batch in islice(iterator, 1)]
         obstacle = self._obstacle()
         is_known = self._first_checksum is not None
@@ -395,7 +404,12 @@ class SkippingPass(ReplayingPass):
         self._resumable = ResumableIterator(WorkerValues, saved["workers"], earlier.get("birth"))
         if is_persistent:
             keep_iterator(self._loader, self._resumable)
-        self._resumable.start(self._loader, skip=self.fetched)
+        if self._loader.num_workers:
+            self._resumable.start(self._loader, skip=self.fetched)
+        else:
+            self._resumable.start(self._loader)
+            self._restore(self._at_first_fetch)
+            self._resumable.skip(self.fetched)
         if self._order() != saved["order"]:
             self._warn_inexact(_OTHER_ORDER)
         return self._resumable

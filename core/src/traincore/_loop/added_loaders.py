@@ -45,7 +45,7 @@ class AddedLoader(Generic[T]):
         self._name = name
         self._loader: Any = loader
         self._owner = owner
-        self._latest: Callable[[], _LoaderPass[T] | None] = lambda: None
+        self._latest: Callable[[], _AddedIterator[T] | None] = lambda: None
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -75,7 +75,7 @@ class AddedLoader(Generic[T]):
         owner = self._owner
         if not owner.is_open:
             return iter(self._loader)  # type: ignore[no-any-return]
-        batches = _LoaderPass(self)
+        batches = _AddedIterator(self)
         if owner.counter.fast_forward is not None:
             batches.repeat()
         else:
@@ -89,7 +89,7 @@ class AddedLoader(Generic[T]):
         return self._owner.resumer.state_of(batches.source) if batches and batches.source else None
 
 
-class _LoaderPass(Generic[T]):
+class _AddedIterator(Generic[T]):
     """One pass over an added loader. It is open until it is exhausted, closed or dropped."""
 
     def __init__(self, added: AddedLoader[T]) -> None:
@@ -109,6 +109,8 @@ class _LoaderPass(Generic[T]):
             self._is_repeating, self._batches = False, iter(())
             if (saved := owner.saved.get(self._name)) or self._name not in owner.saved:
                 self.open(saved)
+        if self.source is not None and not self.source.fetched:
+            self.source.note_first_fetch()
         try:
             return next(self._batches)
         except StopIteration:
