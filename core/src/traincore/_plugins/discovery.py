@@ -13,7 +13,7 @@ COMMANDS = "traincore.commands"
 DEFAULT_PLUGINS = ("console", "csv", "checkpoint")
 FIRST_PARTY = (
     *DEFAULT_PLUGINS,
-    *("early-stopping", "monitor", "slack", "tensorboard", "visdom", "wandb"),
+    *("check-resume", "early-stopping", "monitor", "slack", "tensorboard", "visdom", "wandb"),
 )
 
 

@@ -1,0 +1,1 @@
+"""What runs in the command: it starts and kills the script, compares the traces and reports."""

@@ -1,0 +1,1 @@
+"""What runs inside the user's script: it redirects each run, and records what the run does."""
