@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import traincore
-from support import victims
+from support import loader_jobs, victims
 from support.processes import Child, run_child, wait_until
 from support.training import BATCHES, Job, files_in, plain, timeless_csv, train
 
@@ -123,3 +123,34 @@ def test_the_process_exits_though_a_sink_hangs_for_ever(tmp_path):
     child = run_child(victims.with_hung_sink, tmp_path)
     assert (child.code, child.result) == (0, plain(Job()))
     assert "did not close by the deadline" in child.output
+
+
+def statuses(folder):
+    return [traincore.read_run(folder / name).status for name in ("outer", "inner")]
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 1)])
+def test_a_signal_in_an_inner_run_interrupts_both(number, code, tmp_path):
+    child = run_child(loader_jobs.signal_in_an_inner_run, tmp_path, number)
+    assert child.code == code, child.output
+    assert statuses(tmp_path) == ["interrupted", "interrupted"]
+    assert newest(tmp_path / "inner") == "step-00000001"
+    assert newest(tmp_path / "outer") == "step-00000002"
+
+
+def test_an_inner_run_that_starts_after_a_signal_lets_the_outer_step_finish(tmp_path):
+    run_child(loader_jobs.signal_before_an_inner_run, tmp_path, 600)
+    assert statuses(tmp_path) == ["interrupted", "completed"]
+    assert newest(tmp_path / "outer") == "step-00000001"
+
+
+@pytest.mark.parametrize(("grace", "then"), [(600, signal.SIGINT), (1, "stall")])
+def test_a_second_ctrl_c_or_the_outer_grace_period_ends_an_inner_run(grace, then, tmp_path):
+    child = run_child(loader_jobs.signal_before_an_inner_run, tmp_path, grace, then)
+    assert child.code == (143 if then == "stall" else 1), child.output
+    assert statuses(tmp_path) == ["interrupted", "interrupted"]
+    assert not list(tmp_path.glob("*/checkpoints/*"))
+
+
+def test_runs_that_end_out_of_order_leave_no_handler_behind(tmp_path):
+    assert run_child(loader_jobs.handlers_after_overlapping_runs, tmp_path).result is True

@@ -6,7 +6,15 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState
 from torch.utils.data import DataLoader
 
-from support.resuming import assert_exact_everywhere, looping, numbers_in
+from support.loader_jobs import accelerated_histories
+from support.ranks import results, run_ranks
+from support.resuming import (
+    assert_exact_everywhere,
+    history_after,
+    looping,
+    numbers_in,
+    warnings_in,
+)
 from support.training import Augmented, Stream
 
 
@@ -75,6 +83,27 @@ def test_gradients_are_synced_at_the_same_batches(tmp_path, caplog):
                     run.log({"batch": numbers_in(batch), "last": loader.end_of_dataloader})
 
     assert_exact_everywhere(tmp_path, script, caplog, like_plain_loop=False)
+
+
+def test_a_checkpoint_between_two_syncs_is_exact_or_told_of(tmp_path, caplog):
+    def script(run):
+        own = accelerator(accumulate=2)
+        for _ in run.train(own.prepare(DataLoader(range(6)))):
+            with own.accumulate():
+                run.log({"synced": own.sync_gradients})
+
+    unbroken = history_after(tmp_path / "unbroken", script)
+    assert history_after(tmp_path / "after a sync", script, 2) == unbroken
+    assert not warnings_in(caplog)
+    is_exact = history_after(tmp_path / "before a sync", script, 3) == unbroken
+    assert is_exact != any("as accumulate=" in warning for warning in warnings_in(caplog))
+
+
+def test_two_processes(tmp_path):
+    children = run_ranks(2, accelerated_histories, tmp_path)
+    assert "traincore:" not in "".join(child.output for child in children)
+    for unbroken, *resumed in results(children)[0]:
+        assert resumed == [unbroken] * len(resumed)
 
 
 def test_a_prepared_loader_for_evaluation(tmp_path, caplog):

@@ -118,7 +118,7 @@ def test_an_exact_state_dict_spares_loading_the_done_samples(tmp_path):
 def test_a_pass_too_long_to_replay_goes_on_from_its_state_dict_and_says_so(
     tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr("traincore._data.passes.LONGEST_REPLAY", 1)
+    monkeypatch.setattr("traincore._data.stateful.LONGEST_REPLAY", 1)
     history_after(tmp_path, looping(lambda: shuffled().batch(3)), 2)
     assert "leaves out the samples in its shuffle buffer" in warnings_in(caplog)[0]
 

@@ -1,34 +1,17 @@
-"""One pass over a loader, and the three ways to resume it: replay, skip, or load a `state_dict`."""
+"""One pass over a loader. Its subclasses resume it by replaying, skipping or `state_dict`."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
-from traincore._compat import streaming
-from traincore._compat.dataloader import ResumableIterator, keep_iterator
 from traincore._data.accumulation import length_of
-from traincore._data.checksums import checksum_of_batch, checksum_of_indices
-from traincore._data.contents import STATE_DICT, WORKERS, LoaderContents
-from traincore._data.states import StateDictState, ValueState, WorkersState
+from traincore._data.contents import LoaderContents
+from traincore._data.states import ValueState
 from traincore._data.tracker import TrackedLoader
-from traincore._data.workers import WorkerValues, watching_workers, workers_may_have_changed
 from traincore._signals import SignalHandler
 from traincore._state import generators
-from traincore._state.trees import copy_tree
-
-LONGEST_REPLAY = 10_000
-"""The most batches that are replayed for a loader whose own `state_dict` is not exact."""
 
 _ERRORS_OF_DEAD_WORKERS = (RuntimeError, OSError, EOFError)
-_ELEMENTS_PER_FETCH = 16
-_OTHER_ORDER = (
-    "the loader gives other batches than before. Seed whatever decides its order, and call any "
-    "set_epoch at the top of the epoch"
-)
 
 
 class LoaderPass:
@@ -111,6 +94,12 @@ class LoaderPass:
         self.fetched, self._at_start = saved["fetched"], saved["at_start"]
         if saved.get("batch_size") and self._batch_size not in (None, saved["batch_size"]):
             self._change_batch_size(saved)
+        if saved.get("is_between_syncs"):
+            self._warn_inexact(
+                "it was saved inside a group of batches that Accelerate accumulates, and "
+                "Accelerate counts from 0 again. Pass its gradient_accumulation_steps to "
+                "run.train as accumulate="
+            )
         now = self._capture()
         self._restore(self._at_start)
         if saved["method"] == self.method:
@@ -130,9 +119,20 @@ class LoaderPass:
             "at_start": self._at_start,
             "at_first_fetch": self._at_first_fetch,
             "batch_size": self._batch_size,
+            "is_between_syncs": self.is_between_syncs(),
             "is_complete": self._has_ended or self.fetched == self._length,
             "has_ended": self._has_ended,  # `accumulate=` may fetch to the end of a pass early
         }
+
+    def is_between_syncs(self) -> bool:
+        """Whether `Accelerator.accumulate` is inside a group of this loader's batches.
+
+        The accelerator counts those batches itself, where no checkpoint can restore the count.
+        """
+        gradients = (
+            getattr(self._loader, "gradient_state", None) if self._contents.is_proxy else None
+        )
+        return not getattr(gradients, "sync_gradients", True)
 
     def leave(self) -> None:
         """The script has left the pass before its end."""
@@ -209,316 +209,11 @@ class LoaderPass:
             f"batch_size was {old} and is now {new}, with {saved['fetched']} batches of a pass "
             f"done. {outcome}. Change batch_size at the end of an epoch to avoid this"
         )
+        self._stop_warning()
+
+    def _keeps_own_position(self, saved: Mapping[str, Any]) -> bool:
+        return False
+
+    def _stop_warning(self) -> None:
+        """The cause has been named, and the later checks would only report its effects."""
         self._warn_inexact = lambda reason: None
-
-    def _keeps_own_position(self, saved: Mapping[str, Any]) -> bool:
-        return False
-
-
-class ReplayingPass(LoaderPass):
-    """Resumes any iterable: it is run again from the start of the pass, and done batches dropped.
-
-    A loader that reads one batch ahead has already made its next batch, with the generators as
-    they were a step ago. So if a loader draws random numbers, the generators are captured before
-    each fetch, and the replay gives the last two fetches what they had.
-    """
-
-    method = "Replayed"
-    replays = True
-
-    _first_checksum: int | None = None
-    _last_fetches: deque[tuple[Mapping[str, Any], int]]
-    """For each of the last two fetches: the generators before it, and a checksum of its batch."""
-    _states_at_start: Mapping[str, Any]
-
-    def start(self) -> None:
-        self._last_fetches = deque(maxlen=2)
-        self._states_at_start = {
-            path: copy_tree(state.live.capture()) if state.is_used else None
-            for path, state in self._states.items()
-            if isinstance(state.live, WorkersState | StateDictState)
-        }
-        super().start()
-
-    def resume(self, saved: Mapping[str, Any]) -> None:
-        self._first_checksum = saved.get("first")
-        self._last_fetches = deque(saved.get("last_fetches", ()), maxlen=2)
-        self._states_at_start = saved.get("states", {WORKERS: saved.get("earlier_workers")})
-        super().resume(saved)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "first": self._first_checksum,
-            "last_fetches": list(self._last_fetches),
-            "states": dict(self._states_at_start),
-        }
-
-    def leave(self) -> None:
-        # Only the loader's own workers: a wrapper of the script's may go on with their batches.
-        workers = self._contents.states.get(WORKERS)
-        if isinstance(workers, WorkersState) and self._signals.received is None:
-            workers.drain()
-        super().leave()
-
-    def _open(self) -> Iterator[Any]:
-        for path, workers in self._contents.states.items():
-            if isinstance(workers, WorkersState):
-                if self._signals.received is not None and workers.iterator is not None:
-                    workers.restore(self._states_at_start.get(path))  # they may be dying of it
-                workers.track()
-        return super()._open()
-
-    def _reopen(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Any]:
-        for path, state in self._contents.states.items():
-            if path in self._states_at_start and (path == WORKERS or self._is_used(path)):
-                state.restore(self._states_at_start[path])
-        self._restore(self._at_start)
-        iterator = self._open()
-        self._replay(iterator, now)
-        if saved.get("has_ended"):
-            next(iterator, None)  # so that the loader's code after its last batch is not run twice
-        return self._watched(iterator) if self._last_fetches or self.fetched == 1 else iterator
-
-    def _can_restart(self) -> bool:
-        return not isinstance(self._loader, Iterator)
-
-    def _on_first_batch(self, batch: Any) -> None:
-        self._first_checksum = checksum_of_batch(batch)
-        if self._capture() != self._at_start:
-            self._iterator = self._watched(self._iterator)
-
-    def _watched(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """Capture the generators before each fetch, unless the first fetch draws nothing."""
-        before = self._capture()
-        for batch in iterator:
-            if not self._last_fetches and self._capture() == before:
-                yield batch
-                yield from iterator
-                return
-            self._last_fetches.append((before, checksum_of_batch(batch, _ELEMENTS_PER_FETCH)))
-            yield batch
-            before = self._capture()
-
-    def _replay(self, iterator: Iterator[Any], now: Mapping[str, Any]) -> None:
-        if not self.fetched:
-            return
-        self._restore(self._at_first_fetch)
-        first = [checksum_of_batch(batch) for batch in islice(iterator, 1)]
-        obstacle = self._obstacle()
-        is_known = self._first_checksum is not None
-        if (is_known and first != [self._first_checksum]) or (obstacle and not any(first)):
-            self._warn_inexact(obstacle or _OTHER_ORDER)
-            self._warn_inexact = lambda reason: None  # the other checks would repeat it
-        after_first, checksums = self._capture(), []
-        last_fetches = list(self._last_fetches)[: self.fetched - 1]
-        self._discard(iterator, self.fetched - 1 - len(last_fetches))
-        for before, checksum in last_fetches:
-            self._restore(before)
-            for batch in islice(iterator, 1):
-                checksums.append((checksum, checksum_of_batch(batch, _ELEMENTS_PER_FETCH)))
-        self._check_draws(after_first, checksums, now)
-
-    def _check_draws(
-        self,
-        after_first: Mapping[str, Any],
-        checksums: list[tuple[int, int]],
-        now: Mapping[str, Any],
-    ) -> None:
-        """Warn if the replay drew other numbers than the pass did, unless that had no effect.
-
-        It had none if the last batches, which were fetched with the right numbers, are the same.
-        """
-        if any(each is not self._loader for each in self._contents.dataloaders):
-            checksums = checksums[-1:]  # a wrapper may have made the earlier one before its fetch
-        are_same = all(before == after for before, after in checksums)
-        can_tell = any(before for before, _ in checksums) or self._is_map_style()
-        after = self._capture()
-        shared = [name for name in after if after[name] not in (after_first[name], now[name])]
-        if shared and not (are_same and can_tell):
-            self._warn_inexact(
-                f"the loader and the loop draw in turn from one generator ({shared[0]}), so a "
-                "loader that shuffles as it goes is not replayed alike. "
-                "Give it a generator of its own"
-            )
-        elif not are_same:
-            self._warn_inexact(_OTHER_ORDER)
-
-    def _obstacle(self) -> str | None:
-        """Why the loader may not be as this pass first found it."""
-        for path, state in self._states.items():
-            if state.live is not None and (state.passes > 1 or path in self._states_at_start):
-                saved = self._states_at_start.get(path, state.saved)
-                if not isinstance(state.live, ValueState) and (why := state.live.obstacle(saved)):
-                    return why
-        return None
-
-    def _is_map_style(self) -> bool:
-        is_loader = isinstance(self._loader, DataLoader)
-        return is_loader and not isinstance(self._loader.dataset, IterableDataset)
-
-
-class SkippingPass(ReplayingPass):
-    """Resumes an ordinary `DataLoader`: its sampler skips, so no done sample is loaded again.
-
-    An `IterableDataset` has no sampler to skip in, so it is replayed.
-    """
-
-    method = "Skipped"
-
-    _resumable: ResumableIterator | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        assert self._resumable is not None
-        return super().state_dict() | {
-            "order": self._order(),
-            "worker_count": self._loader.num_workers,
-            "workers": dict(self._resumable.workers),
-        }
-
-    def release(self) -> None:
-        super().release()
-        self._resumable = None
-
-    def _open(self) -> Iterator[Any]:
-        if self._loader.persistent_workers:
-            iterator = super()._open()
-            assert isinstance(iterator, ResumableIterator)
-        else:
-            iterator = ResumableIterator(WorkerValues)
-            iterator.start(self._loader)
-        self._resumable = iterator
-        return iterator
-
-    def _reopen(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Any]:
-        if self._resumable is not None:
-            self._resumable.terminate()
-        if saved["worker_count"] != self._loader.num_workers:
-            self._warn_inexact("the loader has another number of workers than before")
-            self._warn_inexact = lambda reason: None  # the other checks would repeat it
-        has_late_values = any(each.get("late") for each in saved["workers"].values())
-        self.replays = has_late_values or not self._is_map_style()
-        if self.replays:
-            return super()._reopen(saved, now)
-        is_persistent = self._loader.persistent_workers
-        earlier = (is_persistent and self._states_at_start.get(WORKERS)) or {}
-        self._resumable = ResumableIterator(WorkerValues, saved["workers"], earlier.get("birth"))
-        if is_persistent:
-            keep_iterator(self._loader, self._resumable)
-        if self._loader.num_workers:
-            self._resumable.start(self._loader, skip=self.fetched)
-        else:
-            self._resumable.start(self._loader)
-            self._restore(self._at_first_fetch)
-            self._resumable.skip(self.fetched)
-        if self._order() != saved["order"]:
-            self._warn_inexact(_OTHER_ORDER)
-        return self._resumable
-
-    def _on_first_batch(self, batch: Any) -> None:
-        assert self._resumable is not None
-        has_late_values = any(each.get("late") for each in self._resumable.workers.values())
-        if has_late_values or not self._is_map_style():
-            super()._on_first_batch(batch)
-
-    def _check_workers(self) -> None:
-        if self._resumable is not None and self._resumable.has_dead_workers():
-            raise RuntimeError("A DataLoader worker ended with the signal.")
-
-    def _order(self) -> int:
-        """A checksum of the latest indices, which tells whether a resume found the same order."""
-        assert self._resumable is not None
-        latest = self._resumable.latest_indices
-        return checksum_of_indices(latest if isinstance(latest, list | tuple) else [latest])
-
-
-class StatefulPass(ReplayingPass):
-    """Resumes a loader from its own `state_dict`, or replays it where that is not exact."""
-
-    method = "Trusted"
-
-    _loaded_at = 0
-    """The batch at which a resume loaded the `state_dict`, if one did."""
-    _stream_draws = False
-    _after_opening: Mapping[str, Any] | None = None
-
-    def start(self) -> None:
-        super().start()
-        if self._contents.streams:
-            self._after_opening = self._capture()
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        state |= {"left_out": self._left_out_of_state_dict(), "stream_draws": self._stream_draws}
-        if self._contents.is_proxy:  # the loader inside it is one batch further
-            state["position"] = self._loader.state_dict()
-        return state
-
-    def _open(self) -> Iterator[Any]:
-        is_dataloader = isinstance(self._loader, DataLoader) and not self._contents.is_proxy
-        with watching_workers(self._loader) if is_dataloader else nullcontext():
-            return super()._open()
-
-    def _reopen(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[Any]:
-        self.replays = not self._keeps_own_position(saved)
-        self._stream_draws = saved.get("stream_draws", False)
-        if self.replays:
-            return super()._reopen(saved, now)
-        if saved.get("left_out"):
-            self._warn_inexact(
-                f"the loader's state_dict leaves out {saved['left_out']}, and its pass has gone "
-                f"beyond the {LONGEST_REPLAY:,} batches that would be replayed instead"
-            )
-        elif getattr(self._loader, "num_workers", 0) and not self._were_workers_watched(saved):
-            self._warn_inexact(
-                "the loader keeps its own position, but perhaps not its workers' generators"
-            )
-        self._loaded_at, position = saved["fetched"], self._states[STATE_DICT].saved
-        if saved.get("has_ended"):
-            self._contents.states[STATE_DICT].restore(position)
-            return iter(())
-        self._loader.load_state_dict(copy_tree(saved.get("position", position)))
-        return self._open()
-
-    def _end(self) -> None:
-        if self._loaded_at and not self._has_ended:
-            for stream in self._contents.streams:
-                streaming.forget_position(stream)
-        super()._end()
-
-    def _on_first_batch(self, batch: Any) -> None:
-        self._stream_draws = self._after_opening not in (None, self._capture())
-        if self._left_out_of_state_dict():
-            super()._on_first_batch(batch)
-        else:
-            self._first_checksum = checksum_of_batch(batch)  # its workers may yet draw
-
-    def _can_restart(self) -> bool:
-        return False
-
-    def _keeps_own_position(self, saved: Mapping[str, Any]) -> bool:
-        # With another batch size, a position that is counted in batches would skip samples.
-        is_inexact = saved.get("left_out") or self.has_other_batch_size
-        return not is_inexact or saved["fetched"] > LONGEST_REPLAY
-
-    def _were_workers_watched(self, saved: Mapping[str, Any]) -> bool:
-        return "left_out" in saved and isinstance(self._loader, DataLoader)
-
-    def _left_out_of_state_dict(self) -> str | None:
-        """What a resume from the loader's `state_dict` would lose, if anything."""
-        loader, streams = self._loader, self._contents.streams
-        if any(map(streaming.has_shuffle_buffer, streams)):
-            return "the samples in its shuffle buffer"
-        if self._contents.is_proxy:
-            return "the batch that it has read ahead"
-        if self._stream_draws:  # it goes back a little way from its position, and draws again
-            return "the random numbers that its latest samples drew"
-        if not isinstance(loader, DataLoader) or not loader.num_workers:
-            return None
-        if workers_may_have_changed(loader):
-            return "its workers' generators"
-        # A worker's copy of a stream keeps a loaded position for its later passes, and does not
-        # report that position until it has given a batch.
-        is_just_loaded = self._loaded_at and self.fetched < self._loaded_at + loader.num_workers
-        if streams and (loader.persistent_workers or is_just_loaded):
-            return "its workers' positions"
-        return None

@@ -9,8 +9,11 @@ from torch.utils.data import Subset
 from traincore._compat import dataloader, streaming
 from traincore._data.checksums import checksum_of_split
 from traincore._data.contents import WORKERS, LoaderContents
-from traincore._data.passes import LoaderPass, ReplayingPass, SkippingPass, StatefulPass
+from traincore._data.passes import LoaderPass
+from traincore._data.replaying import ReplayingPass
 from traincore._data.script_variables import ExistingObjects
+from traincore._data.skipping import SkippingPass
+from traincore._data.stateful import StatefulPass
 from traincore._data.states import WorkersState
 from traincore._data.tracker import LoaderTracker, TrackedLoader
 from traincore._signals import SignalHandler
@@ -36,6 +39,8 @@ class LoaderResumer:
         *,
         is_saved: bool,
     ) -> None:
+        self.has_warned = False
+        """Whether it has said that this resume may not be exact."""
         self._is_saved = is_saved
         self._registry = registry
         self._signals = signals
@@ -49,6 +54,7 @@ class LoaderResumer:
 
     def warn_inexact(self, reason: str) -> None:
         if self._resumed and not self._has_other_ranks:
+            self.has_warned = True
             self._warnings.warn(reason, f"this resume may not be exact: {reason}.")
 
     def note_ranks(self, before: int, now: int) -> None:
@@ -105,8 +111,11 @@ class LoaderResumer:
         if any(x.num_workers and not getattr(x, "in_order", True) for x in contents.dataloaders):
             self.warn_inexact("the loader has in_order=False")
         workers = contents.states.get(WORKERS)
-        is_new = isinstance(workers, WorkersState) and not self._tracker.knows(workers)
-        if is_new and isinstance(workers, WorkersState) and workers.iterator is not None:
+        if (
+            isinstance(workers, WorkersState)
+            and workers.iterator is not None
+            and not self._tracker.knows(workers)
+        ):
             workers.restore(None)  # they are an earlier attempt's, as in a notebook
         for stream in contents.streams:
             if any(each is stream or each is loader for each in kept):

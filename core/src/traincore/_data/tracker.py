@@ -88,6 +88,7 @@ class LoaderTracker:
         self.existing = ExistingObjects()
         """What the script had made before its loops."""
         self._warn_inexact = warn_inexact
+        self._lacks_inner_values = saved is not None and "states" not in saved
         self._guesses: dict[tuple[str, str, str], bool] = {}
         """By phase, signature and path: whether a state with one pass was taken as long-lived."""
 
@@ -134,6 +135,9 @@ class LoaderTracker:
         return loader
 
     def end_epoch(self) -> None:
+        if self._lacks_inner_values:
+            self._lacks_inner_values = False
+            self._warn_of_unsaved_generators()
         for state in self._states():
             if state.replaces:  # its passes in one epoch do not show that it outlives the epoch
                 state.passes, state.replaces = 1, False
@@ -233,6 +237,15 @@ class LoaderTracker:
                 "Give evaluations different names, and put loaders' generators in state"
             )
         return next(iter(candidates), None)
+
+    def _warn_of_unsaved_generators(self) -> None:
+        for loader in self.loaders:
+            for path, state in loader.states.items():
+                is_generator = isinstance(state.live, ValueState) and not state.live.is_counter
+                if is_generator and state.is_used and not path.startswith("generator/"):
+                    self._warn_inexact(
+                        f"{path} is a generator, which the earlier traincore did not save"
+                    )
 
     def _check_guess(self, was_restored: bool, now: TrackedState, path: str) -> None:
         is_long_lived = now.passes > 1 and not now.renewed
