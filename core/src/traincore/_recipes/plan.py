@@ -44,11 +44,21 @@ class TrainingPlan:
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch)
 
+    def steps_per_epoch(self) -> int | None:
+        """None if the loader has no length."""
+        try:
+            return -(-len(self.train) // self.accumulate) or None
+        except (TypeError, NotImplementedError):
+            return None
+
     def is_evaluated_after_step(self, step: int) -> bool:
         return self.evaluate_every is not None and step % self.evaluate_every == 0
 
     def is_evaluated_after_epoch(self) -> bool:
         return self.val is not None and self.evaluate_every is None
+
+    def is_evaluated_after_training(self, step: int) -> bool:
+        return self.evaluate_every is not None and not self.is_evaluated_after_step(step)
 
     def or_dry_run(
         self, run: Run, batches: int | None, overfit_steps: int | None

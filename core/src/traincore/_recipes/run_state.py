@@ -1,5 +1,6 @@
 """Adds `fit`'s objects to the run's state, and restores the best checkpoint for `load_best`."""
 
+import math
 from collections.abc import Mapping
 from itertools import count
 from typing import Any, cast
@@ -11,6 +12,8 @@ from traincore._plugins.manager import PluginManager
 from traincore._recipes.models import is_sharded
 from traincore._run.run import Run
 from traincore._types.errors import ConfigError
+from traincore._types.names import split_name
+from traincore._utils.messages import warn
 
 
 def _entry_of(run: Run, thing: object) -> str | None:
@@ -47,6 +50,29 @@ def store_with_best(run: Run) -> Any:
             'Give the run extra_plugins={"checkpoint": {"monitor": "val/loss"}}.'
         )
     return store
+
+
+def beats_best_checkpoint(run: Run) -> bool:
+    """Whether the evaluation after the last checkpoint scored best. If so, the user is told."""
+    plugin = cast(PluginManager, run.plugin_manager).store
+    store = plugin.instance if plugin else None
+    monitor = getattr(store, "monitor", None) or ""
+    score = run.metrics.get(monitor, math.nan)
+    if split_name(monitor)[0] != "val" or math.isnan(score):
+        return False
+    best = next((each for each in run.checkpoints() if each.rank == 1), None)
+    if best is None:  # the store says that no checkpoint has a score
+        return True
+    sign = -1 if getattr(store, "mode", "min") == "max" else 1
+    if not sign * score < sign * best.metrics.get(monitor, math.nan):
+        return False
+    if not run.rank:
+        warn(
+            f"the final weights have a better {monitor} than the best checkpoint, of step "
+            f'{best.step}, so load "last" rather than "best". To have them ranked, let '
+            f"evaluate_every divide the run's {run.step} steps."
+        )
+    return True
 
 
 def restore_best(run: Run, entries: Mapping[str, object]) -> None:

@@ -11,11 +11,19 @@ from traincore._recipes.averaging import WeightAverage
 from traincore._recipes.evaluation import evaluate_in
 from traincore._recipes.loss import LossFunction, LossRunner
 from traincore._recipes.models import Device, Placement, Precision, unwrap
+from traincore._recipes.modes import TrainingMode
 from traincore._recipes.plan import TrainingPlan
-from traincore._recipes.run_state import add_to_state, restore_best, store_with_best
+from traincore._recipes.run_state import (
+    add_to_state,
+    beats_best_checkpoint,
+    restore_best,
+    store_with_best,
+)
+from traincore._recipes.schedule_length import warn_if_counted_in_steps
 from traincore._recipes.scheduling import SchedulerStepper
 from traincore._recipes.updating import WeightUpdater
 from traincore._run.run import Run
+from traincore._state.generators import undisturbed
 
 
 def fit(
@@ -54,7 +62,7 @@ def fit(
         schedule_on: When it steps: `"step"`, `"epoch"`, or on a metric such as `"val/loss"`.
         average_decay: Keep a moving average of the weights as `run.state["average"]`, and
             evaluate that.
-        evaluate_every: Evaluate every N steps, and not after each epoch.
+        evaluate_every: Evaluate every N steps and after the last, and not after each epoch.
         metrics: torchmetrics metrics by name, computed over each epoch and each evaluation.
         load_best: End with the best checkpoint's weights in the model.
         dry_batches: A dry run: this many batches of each loader, once. Nothing is saved.
@@ -70,7 +78,10 @@ def fit(
         store_with_best(run)  # fails now rather than after training
     plan = TrainingPlan(
         train=train, val=val, epochs=epochs, accumulate=accumulate, evaluate_every=evaluate_every
-    ).or_dry_run(run, dry_batches, overfit_steps)
+    )
+    if scheduler is not None and schedule_on == "epoch" and not run.rank:
+        warn_if_counted_in_steps(scheduler, plan, run.max_steps)
+    plan = plan.or_dry_run(run, dry_batches, overfit_steps)
     placement = Placement(model, device, precision)
     training, validation = (LossRunner(run, loss_fn, metrics, placement) for _ in range(2))
 
@@ -81,14 +92,18 @@ def fit(
     average = WeightAverage(model, average_decay) if average_decay else None
     if average:
         evaluated_entry = add_to_state(run, "average", average.module)
+    mode = TrainingMode(model)
 
-    def validate() -> None:
+    def evaluate() -> None:
         evaluated = average.for_evaluation() if average else model
         evaluate_in(run, "val", validation, evaluated, plan.val)
+
+    def validate() -> None:
+        evaluate()
         schedule.after("val")
 
     for epoch in run.epochs(plan.epochs):
-        model.train()
+        mode.apply()
         plan.set_epoch(epoch)
         steps_before = run.step
         for batch in run.train(plan.train, accumulate=plan.accumulate):
@@ -107,9 +122,18 @@ def fit(
             validate()
         schedule.after("epoch")
 
+    are_final_weights_best = False
+    if plan.is_evaluated_after_training(run.step) and not run.repeating:
+        # This follows the last checkpoint and draws nothing, so a run that is asked for more
+        # epochs has the weights and the history of one that was asked for all at once.
+        with undisturbed():
+            evaluate()
+        are_final_weights_best = beats_best_checkpoint(run)
+
     if plan.is_dry:
         run.request_stop("a dry run", save=False)
     elif load_best:
-        restore_best(run, {evaluated_entry: run.state[evaluated_entry]})
+        if not are_final_weights_best:
+            restore_best(run, {evaluated_entry: run.state[evaluated_entry]})
         if average:
             unwrapped.load_state_dict(average.module.state_dict())
