@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import traincore
+from support.fitting import Fitting
 from support.training import files_in
 from traincore import ConfigError, Run
 from traincore._cli import main
@@ -274,12 +275,27 @@ def test_export(choice, step, folder):
         (["--best", "--last", "-o", "w.pt"], "Choose one"),
         (["-o", "w.bin"], "NAME.safetensors or NAME.pt"),
         (["--entry", "net", "-o", "w.pt"], "among: model"),
-        (["-o", "absent/w.pt"], "Cannot write absent/w.pt"),
+        (["-o", "run/run.json/w.pt"], "Cannot write run/run.json/w.pt"),
     ],
 )
 def test_export_names_a_mistake(arguments, message, folder):
     result = checkpoints("export", folder, *arguments)
     assert (result.exit_code > 0, message in result.stderr) == (True, True)
+
+
+def test_export_makes_a_missing_folder(folder):
+    assert checkpoints("export", folder, "-o", "new/deeper/w.pt").stderr == ""
+    assert torch.load("new/deeper/w.pt") == {"weight": torch.tensor([[8]])}
+
+
+def test_export_says_that_the_average_earned_the_best_score(tmp_path):
+    job, output = Fitting({"average_decay": 0.5}, epochs=1), ["-o", tmp_path / "w.pt", "--force"]
+    with job.run(tmp_path / "run", {"checkpoint": {"monitor": "val/loss"}}) as run:
+        job.fit(run)
+    assert "--entry average" in checkpoints("export", run.folder, "--best", *output).stderr
+    for choice in (["--last"], ["--best", "--entry", "average"]):
+        assert checkpoints("export", run.folder, *choice, *output).stderr == ""
+    assert torch.equal(torch.load(output[1])["0.weight"], run.state["average"][0].weight)
 
 
 def test_prune(folder):

@@ -10,7 +10,8 @@ from traincore import CheckpointError, ConfigError, replace_atomically
 from traincore_checkpoint import _contents as contents
 
 
-def export(checkpoint: Path, entry: str, output: Path) -> None:
+def export(checkpoint: Path, entry: str, output: Path) -> list[str]:
+    """Write the entry, and return the names of all that the checkpoint has."""
     state = contents.load(checkpoint).state
     if entry not in state:
         raise ConfigError(
@@ -18,6 +19,7 @@ def export(checkpoint: Path, entry: str, output: Path) -> None:
             f"Choose with --entry among: {', '.join(state) or 'nothing'}."
         )
     try:
+        output.parent.mkdir(parents=True, exist_ok=True)
         with replace_atomically(output) as partial:
             if output.suffix == ".safetensors":
                 _save_safetensors(_named_tensors(state[entry], entry), partial)
@@ -25,6 +27,7 @@ def export(checkpoint: Path, entry: str, output: Path) -> None:
                 torch.save(state[entry], partial)
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from error
+    return list(state)
 
 
 def _save_safetensors(tensors: dict[str, torch.Tensor], path: Path) -> None:

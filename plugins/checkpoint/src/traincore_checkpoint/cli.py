@@ -1,6 +1,7 @@
 """The command `traincore checkpoints`. Every subcommand that only reads works beside a live run."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from traincore_checkpoint._reading import CheckpointGoneError, read_manifest, ve
 from traincore_checkpoint._retention import Retention
 
 _METRICS_SHOWN = 4
+_AVERAGE_ENTRY = re.compile(r"average(_\d+)?")  # as `traincore.fit` names it
 _run_argument = click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
 
 
@@ -59,7 +61,9 @@ def verify_command(run: Path) -> None:
 @click.option("--best", is_flag=True, help="The best by the run's monitor.")
 @click.option("--last", is_flag=True, help="The newest. This is the default.")
 @click.option("--step", type=int, help="The one saved at this step.")
-@click.option("--entry", help="The entry of the state that holds the weights. [default: model]")
+@click.option(
+    "--entry", default="model", show_default=True, help="The state's entry that holds the weights."
+)
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 def export_command(
@@ -67,7 +71,7 @@ def export_command(
     best: bool,
     last: bool,
     step: int | None,
-    entry: str | None,
+    entry: str,
     output: Path,
     force: bool,
 ) -> None:
@@ -84,9 +88,16 @@ def export_command(
         from traincore_checkpoint._export import export  # imports torch
 
         with suppress(CheckpointGoneError):  # a live run rotated it away, so choose again
-            export(checkpoint.path, entry or "model", output)
+            entries = export(checkpoint.path, entry, output)
             break
     click.echo(f"Wrote the weights of step {checkpoint.step} to {output}.")
+    averages = [name for name in entries if _AVERAGE_ENTRY.fullmatch(name)]
+    if best and averages and entry not in averages:
+        click.echo(
+            f"These are the weights of {entry!r}. With average_decay, it is {averages[-1]!r} that "
+            f"earned the best score: export it with --entry {averages[-1]}.",
+            err=True,
+        )
 
 
 @checkpoints.command("prune")
