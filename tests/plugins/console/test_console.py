@@ -58,6 +58,47 @@ def test_a_line_per_evaluation_and_epoch_and_a_summary(tmp_path, capsys):
     assert progress[-1].endswith(f"]  loss {smoothed:.4g}  lr 0.001")
 
 
+def count_steps(run, count, step):
+    for _ in run.steps(count):
+        step()
+
+
+def own_the_loop(run, count, step):
+    while run.step < count:
+        with run.train_step():
+            step()
+
+
+@pytest.mark.parametrize(("loop", "total"), [(count_steps, "/6"), (own_the_loop, "")])
+def test_a_loop_that_counts_steps_names_no_epoch(tmp_path, capsys, loop, total):
+    def step():
+        run.log({"loss": 1.0})
+        if run.step % 2 == 0:
+            for _ in run.evaluate([0]):
+                run.log({"acc": run.step})
+
+    for count in (2, 6):
+        with start(tmp_path, ["checkpoint"], interval=0) as run:
+            loop(run, count, step)
+        lines, progress = said(capsys)
+
+    assert [line for line in lines if "val/acc" in line or "loss" in line] == [
+        "step 4  val/acc 4",
+        "step 6  val/acc 6",
+        "  val/acc  6 (step 6)  2 (step 2)  6 (step 6)",
+    ]
+    assert all(line.startswith("train ") for line in progress)
+    assert progress[-1].startswith(f"train 6{total} [")
+
+
+def test_an_evaluation_in_a_step_loop_is_a_note_on_its_bar():
+    bar, about = ProgressBar(), {"epoch": 0, "time": 0, "in_step_loop": True}
+    bar.update(traincore.PassStarted(phase="train", step=10, batches=10, length=50, **about))
+    bar.update(traincore.Progress(phase="val", step=20, batches=3, length=8, **about))
+    line = bar.line(["loss 1"], columns=80, characters=None)
+    assert re.fullmatch(r"train 20/50 \[.*\]  \(val 3/8\)  loss 1", line)
+
+
 def test_a_resume_repeats_nothing_but_sums_up_everything(tmp_path, capsys):
     scores = [math.nan, 0.1, 0.9, 0.1, 0.5]
     with start(tmp_path, ["checkpoint"]) as run:

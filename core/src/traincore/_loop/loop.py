@@ -272,6 +272,7 @@ class Loop:
                 yield None
                 return
             epoch = self._epoch_of_one_pass(saves=not can_grow)
+            self.position.in_step_loop = can_grow
         with epoch:
             steps_before = self.position.steps_begun
             if (opened := self._open_training(loader, accumulate, length)) is None:
@@ -386,7 +387,7 @@ class Loop:
 
     def _close_epoch(self) -> None:
         self.recorder.end_epoch(was_cut=self._pass_was_cut)
-        self.position.in_epoch = False
+        self.position.in_epoch = self.position.in_step_loop = False
         self.loaders.after_epoch()
 
     def _open_pass(self, current: Pass) -> None:

@@ -30,6 +30,8 @@ class _PassEvent(Event):
     """How many it has in all, if that is known."""
     epochs: int | None = None
     """What was asked of `run.epochs`, if the pass is inside it."""
+    in_step_loop: bool = False
+    """Whether it is, or stands inside, a loop that counts steps and has no epochs."""
 
 
 @dataclass(frozen=True, kw_only=True)

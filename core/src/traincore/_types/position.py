@@ -34,6 +34,8 @@ class Position:
     epoch: int = 0
     epochs_asked: int | None = None
     in_epoch: bool = False
+    in_step_loop: bool = False
+    """Whether a training pass is open that has no loader, and no epoch of the script around it."""
     passes: tuple[Pass, ...] = ()
     """The open passes, innermost last. Replaced whole, because another thread reads it."""
     ended: Pass | None = None
@@ -57,6 +59,7 @@ class Position:
             batches=about.done,
             length=about.length,
             epochs=self.epochs_asked,
+            in_step_loop=self.in_step_loop,
         )
 
 

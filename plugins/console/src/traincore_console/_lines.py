@@ -32,46 +32,49 @@ def resume_check(event: ResumeChecked) -> list[str]:
     return [f"Resume verified: {steps} ran as before the restart{rounding}"]
 
 
-def result(record: Record, values: Mapping[str, float]) -> list[str]:
+def result(record: Record, values: Mapping[str, float], *, by_step: bool) -> list[str]:
     pairs = (f"{_full_name(record, name)} {number(value)}" for name, value in values.items())
-    return ["  ".join([_where(record), *pairs])]
+    return ["  ".join([_where(record, by_step), *pairs])]
 
 
-def media(record: Record, name: str, max_lines: int) -> list[str]:
+def media(record: Record, name: str, max_lines: int, *, by_step: bool) -> list[str]:
     value: traincore.Text | traincore.Table = record.values[name]
     if isinstance(value, traincore.Text):
         body = indented(value.text, max_lines)
     else:
         body = [f"  {line}" for line in table(value.columns, value.rows[:max_lines])]
         body += omitted(len(value.rows) - max_lines, "row")
-    return [f"{_where(record)}  {_full_name(record, name)}:", *body]
+    return [f"{_where(record, by_step)}  {_full_name(record, name)}:", *body]
 
 
-def alert(event: Alert) -> list[str]:
+def alert(event: Alert, *, by_step: bool) -> list[str]:
     first, *rest = indented(event.text, _ALERT_LINES)
-    return [f"{_where(event)}  ALERT: {first.lstrip()}", *rest]
+    return [f"{_where(event, by_step)}  ALERT: {first.lstrip()}", *rest]
 
 
-def summary(outcome: Outcome, seconds: float, metrics: Mapping[str, MetricSummary]) -> list[str]:
+def summary(
+    outcome: Outcome, seconds: float, metrics: Mapping[str, MetricSummary], *, by_step: bool
+) -> list[str]:
     reason = f": {printable(outcome.reason)}" if outcome.reason else ""
     took = tqdm.format_interval(seconds)
     lines = [f"{outcome.capitalize()} at step {outcome.step} after {took}{reason}"]
     if metrics:
-        rows = [[name, *_summary_cells(metric)] for name, metric in metrics.items()]
+        rows = [[name, *_summary_cells(metric, by_step)] for name, metric in metrics.items()]
         lines += [f"  {line}" for line in table(["metric", "last", "lowest", "highest"], rows)]
     if outcome.checkpoint:
         lines.append(f"Newest checkpoint: {printable(str(outcome.checkpoint.path))}")
     return lines
 
 
-def _summary_cells(metric: MetricSummary) -> list[str]:
+def _summary_cells(metric: MetricSummary, by_step: bool) -> list[str]:
     values = metric.last, metric.lowest.value, metric.highest.value
-    epochs = metric.last_epoch, metric.lowest_epoch, metric.highest_epoch
-    return [f"{number(v)} (epoch {epoch})" for v, epoch in zip(values, epochs, strict=True)]
+    places = metric.last_at, metric.lowest_at, metric.highest_at
+    labels = (f"step {at.step}" if by_step else f"epoch {at.epoch}" for at in places)
+    return [f"{number(value)} ({label})" for value, label in zip(values, labels, strict=True)]
 
 
-def _where(position: Record | Alert) -> str:
-    return f"epoch {position.epoch}  step {position.step}"
+def _where(position: Record | Alert, by_step: bool) -> str:
+    return f"epoch {position.epoch}  " * (not by_step) + f"step {position.step}"
 
 
 def _full_name(record: Record, name: str) -> str:

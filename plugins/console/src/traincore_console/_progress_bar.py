@@ -1,6 +1,7 @@
 """The text of the progress bar."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tqdm import tqdm
 
@@ -11,19 +12,36 @@ PassEvent = PassStarted | Progress | PassEnded
 
 
 class ProgressBar:
-    """Shows the innermost pass, or the last training pass while no pass is open."""
+    """Shows the innermost pass, or the last training pass while no pass is open.
+
+    A loop that counts steps keeps its one bar, and an evaluation inside it is a note on it.
+    """
 
     def __init__(self) -> None:
         self._starts: dict[str, PassEvent] = {}
         self._training: PassEvent | None = None
+        self._inner: PassEvent | None = None
         self.position: PassEvent | None = None
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether the latest training loop has no epochs."""
+        return self._training is not None and self._training.in_step_loop
 
     def update(self, event: PassEvent) -> None:
         if isinstance(event, PassStarted) or event.phase not in self._starts:
             self._starts[event.phase] = event
         if event.phase == "train":
             self._training = event
-        self.position = (self._training or event) if isinstance(event, PassEnded) else event
+        has_ended = isinstance(event, PassEnded)
+        is_inner = event.in_step_loop and event.phase != "train" and self.counts_steps
+        if is_inner and self._training is not None:
+            # Only the innermost pass reports progress, so the step tells where the loop is.
+            first = self._starts["train"]
+            done = first.batches + event.step - first.step
+            self._training = replace(self._training, batches=done, time=event.time)
+        self._inner = event if is_inner and not has_ended else None
+        self.position = (self._training or event) if has_ended or is_inner else event
 
     def line(self, values: Sequence[str], *, columns: int, characters: str | None) -> str:
         """The progress, and as many of `values` as fit. With no `characters` it has no graphic."""
@@ -37,6 +55,7 @@ class ProgressBar:
             count = "{percentage:3.0f}%|{bar:10}| " + count
         times = "{elapsed}<{remaining}" if total else "{elapsed}"
         epochs = f"/{now.epochs - 1}" if now.epochs else ""
+        label = f"epoch {now.epoch}{epochs} " * (not self.counts_steps) + printable(now.phase)
 
         def format_progress(timing: str) -> str:
             # Only tqdm's formatter is used. A tqdm instance would start a thread, and would write
@@ -49,9 +68,13 @@ class ProgressBar:
                 ascii=characters or False,
                 bar_format=f"{count} [{timing}]",
             )
-            return f"epoch {now.epoch}{epochs} {printable(now.phase)} {progress}"
+            return f"{label} {progress}"
 
         values = values if now.phase == "train" else ()
+        if (inner := self._inner) is not None:
+            of = f"/{inner.length}" if inner.length else ""
+            done = f" {inner.batches}{of}" if inner.batches or inner.length else ""
+            values = [f"({printable(inner.phase)}{done})", *values]
         line = "  ".join([format_progress(times + ", {rate_fmt}"), *values])
         if width(line) > columns:
             line = format_progress(times)

@@ -93,7 +93,7 @@ class Console:
         elif isinstance(event, ResumeChecked):
             self._output.write(_lines.resume_check(event))
         elif isinstance(event, Alert) and (
-            lines := self._alerts.allow(lambda: _lines.alert(event))
+            lines := self._alerts.allow(lambda: _lines.alert(event, by_step=self._bar.counts_steps))
         ):
             self._output.write(lines)
 
@@ -110,7 +110,8 @@ class Console:
         limiters = self._results, self._media, self._alerts
         dropped = [line for limiter in limiters for line in limiter.report_dropped()]
         seconds = time.monotonic() - self._started
-        self._output.write(dropped + _lines.summary(outcome, seconds, self._summaries))
+        summary = _lines.summary(outcome, seconds, self._summaries, by_step=self._bar.counts_steps)
+        self._output.write(dropped + summary)
 
     def _wants(self, name: str) -> bool:
         return matches(self.keys, name, join_name("train", name), join_name("epoch", name))
@@ -128,19 +129,23 @@ class Console:
             add_record(self._summaries, record)
 
     def _result_lines(self, record: Record) -> list[str]:
-        values = record.scalars
-        if record.phase == "epoch":
-            values = {name: value for name, value in values.items() if self._wants(name)}
-        elif not values:
+        values, by_step = record.scalars, self._bar.counts_steps
+        is_epoch = record.phase == "epoch"
+        if is_epoch:
+            # A step loop's "epoch" is the whole loop, whose training means say little.
+            hidden = self._averages if by_step else {}
+            values = {k: v for k, v in values.items() if self._wants(k) and k not in hidden}
+        if not values and (by_step or not is_epoch):
             return []
-        return self._results.allow(partial(_lines.result, record, values))
+        return self._results.allow(partial(_lines.result, record, values, by_step=by_step))
 
     def _media_lines(self, record: Record) -> list[str]:
+        lines = partial(_lines.media, max_lines=self.max_lines, by_step=self._bar.counts_steps)
         return [
             line
             for name, value in record.media.items()
             if isinstance(value, traincore.Text | traincore.Table)
-            for line in self._media.allow(partial(_lines.media, record, name, self.max_lines))
+            for line in self._media.allow(partial(lines, record, name))
         ]
 
     def _draw(self, *, final: bool) -> None:
