@@ -1,6 +1,7 @@
 """The examples work, and what they report agrees with a computation of the test's own."""
 
 import io
+import itertools
 import re
 import shutil
 import signal
@@ -12,6 +13,7 @@ import sacrebleu
 import torch
 from nbclient import NotebookClient
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import traincore
 from support.examples import EXAMPLES, preempt_example, run_example
@@ -93,6 +95,29 @@ def test_autoencoder(tmp_path):
     pixels = np.asarray(Image.open(io.BytesIO(png)).convert("L")) / 255
     first_pair = torch.cat([held_out[0, 0], outputs[0, 0]])
     np.testing.assert_allclose(pixels[2:64:4, 2:32:4], first_pair, atol=1 / 255)
+
+
+def test_gpt_is_killed_and_resumed_exactly_and_learns(tmp_path, caplog):
+    options, updates = ["--steps", 30, "--every", 10, "--width", 32], itertools.count(1)
+
+    def die_in_step_15(*_):
+        if next(updates) == 15:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError), register_optimizer_step_post_hook(die_in_step_15):
+        run_example("gpt.py", tmp_path / "broken", *options)
+    with pytest.raises(SystemExit):
+        preempt_example(13, "gpt.py", tmp_path / "broken", *options)
+    assert traincore.load(tmp_path / "broken").step == 23
+    resumed, unbroken = (run_example("gpt.py", tmp_path / f, *options) for f in ("broken", "whole"))
+
+    weights = [script["model"].state_dict() for script in (resumed, unbroken)]
+    assert [name for name in weights[0] if not torch.equal(*(w[name] for w in weights))] == []
+    assert timeless(tmp_path / "broken") == timeless(tmp_path / "whole")
+    assert not caplog.messages
+    losses = [r.values["loss"] for r in traincore.history(tmp_path / "whole") if r.phase == "val"]
+    assert losses == sorted(losses, reverse=True)
+    assert (len(losses), losses[-1] < np.log(len(resumed["alphabet"])) - 1) == (3, True)
 
 
 @pytest.fixture
