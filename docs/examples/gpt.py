@@ -13,8 +13,8 @@ CONTEXT, BATCH_SIZE = 64, 16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", nargs="?", default="runs/gpt")
-parser.add_argument("--steps", type=int, default=1500)
-parser.add_argument("--every", type=int, default=250, help="steps between evaluations and saves")
+parser.add_argument("--steps", type=int, default=500)
+parser.add_argument("--every", type=int, default=100, help="steps between evaluations and saves")
 parser.add_argument("--width", type=int, default=96)
 parser.add_argument("--lr", type=float, default=1e-2)
 args = parser.parse_args()
