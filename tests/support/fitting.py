@@ -166,4 +166,10 @@ class Fitting:
             summarise("epoch", seen)
             if when == "epoch":
                 scheduler.step()
+        if every and step % every:  # the last evaluation leaves the generators as they were
+            python, numpy = random.getstate(), np.random.get_state()
+            with torch.random.fork_rng(devices=[]):
+                validate()
+            random.setstate(python)
+            np.random.set_state(numpy)
         return self.result(average and average.module), log
