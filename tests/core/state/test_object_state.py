@@ -18,6 +18,7 @@ import pytest
 import torch
 
 import traincore
+from support.ranks import results, run_ranks
 from traincore import StateError
 
 Transition = collections.namedtuple("Transition", "state action next_state reward")
@@ -331,3 +332,17 @@ def test_load_reads_the_attributes_with_no_run(resumed, tmp_path):
     loaded = traincore.load(tmp_path, {"thing": traincore.attributes(thing := Thing())})
     assert vars(thing) == {"count": 3, "seen": [1]}
     assert loaded.state["thing"]["count"] == 3
+
+
+def own_buffer(rank, folder, steps):
+    buffer = Thing(seen=collections.deque(maxlen=3), rng=np.random.default_rng(rank))
+    with make_run(folder, buffer=traincore.attributes(buffer)) as run:
+        for _ in run.steps(steps):
+            buffer.seen.append(Transition(rank, buffer.rng.random(), None, 0))
+    return list(buffer.seen)
+
+
+def test_each_rank_gets_its_own_attributes_back(tmp_path):
+    results(run_ranks(2, own_buffer, tmp_path, 2))
+    for rank, seen in enumerate(results(run_ranks(2, own_buffer, tmp_path, 3))):
+        assert [each.action for each in seen] == list(np.random.default_rng(rank).random(3))

@@ -69,6 +69,8 @@ class ObjectCapture:
             items = [self._value(v, join(path, k)) for k, v in value._asdict().items()]
             return {KIND: "namedtuple", **self._tuple_class(kind), "items": items}
         if isinstance(value, Enum):
+            if value.name not in kind.__members__:
+                raise self._refusal(path, "it is a combination of flags")
             self._note_class(kind)
             return {KIND: "enum", CLASS: name_of(kind), "name": value.name}
         if isinstance(value, np.dtype) and not value.hasobject:
