@@ -346,3 +346,15 @@ def test_each_rank_gets_its_own_attributes_back(tmp_path):
     results(run_ranks(2, own_buffer, tmp_path, 2))
     for rank, seen in enumerate(results(run_ranks(2, own_buffer, tmp_path, 3))):
         assert [each.action for each in seen] == list(np.random.default_rng(rank).random(3))
+
+
+def test_the_top_of_a_resumed_epoch_draws_the_same_from_a_generator_inside(assert_exact):
+    def script(job):
+        sampler = Thing(source=Thing(rng=np.random.default_rng(0)))
+        with job.run(sampler=traincore.attributes(sampler)) as run:
+            for _ in run.epochs(4):
+                scale = sampler.source.rng.random()
+                for _ in run.train(range(3)):
+                    run.log({"drawn": scale * sampler.source.rng.random()})
+
+    assert_exact(script)

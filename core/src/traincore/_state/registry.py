@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from traincore._state import entries, generators, optimizers, param_groups
 from traincore._state.checksums import checksum
 from traincore._state.generators import GENERATOR_TYPES
+from traincore._state.objects.state import ObjectState
 from traincore._state.restoration import Restoration
 from traincore._state.tracking import DETAILS, EntryTracker, details_of
 from traincore._state.trees import copy_tree
@@ -48,6 +49,9 @@ class StateRegistry:
     def generators(self) -> dict[str, Any]:
         """The global generators, and those in the user's state."""
         own = {f"state/{k}": v for k, v in self.state.items() if isinstance(v, GENERATOR_TYPES)}
+        for name, thing in self.state.items():
+            if isinstance(thing, ObjectState):
+                own |= {f"state/{name}.{path}": each for path, each in thing.generators().items()}
         return generators.global_generators() | own
 
     def capture_generators(self) -> dict[str, Any]:
