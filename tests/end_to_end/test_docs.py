@@ -30,7 +30,7 @@ PAGES = sorted([ROOT / "README.md", *ROOT.glob("plugins/*/README.md"), *DOCS.rgl
 SCRIPTS = [
     "other-loops.md",
     *("loop.md", "configuration.md", "resuming.md", "media.md", "plugins/checkpoint.md"),
-    *("getting-started.md", "plugin-helpers.md"),
+    *("getting-started.md", "plugin-helpers.md", "changing-settings.md"),
 ]
 RUN_BY_OTHER_TESTS = [
     *("../README.md", "fit.md", "ranks.md", "using-a-model.md", "writing-plugins.md"),

@@ -1,28 +1,27 @@
 """Restoring one rank's state from the checkpoint that a run resumes from."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from traincore._checkpointing.on_change import OnChange
 from traincore._checkpointing.resume_point import ResumePoint
 from traincore._checkpointing.snapshots import saved_ranks
-from traincore._folder.hparams import hparam_changes
 from traincore._ranks.base import SingleProcess
 from traincore._ranks.parts import with_parts
 from traincore._state.registry import StateRegistry
 from traincore._types.checkpoints import Snapshot
-from traincore._utils.messages import warn
 from traincore._values.means import merge_totals
 
 
 def restore(
-    point: ResumePoint, registry: StateRegistry, ranks: SingleProcess, hparams: Mapping[str, Any]
+    point: ResumePoint, registry: StateRegistry, ranks: SingleProcess, on_change: OnChange
 ) -> ResumePoint:
-    """Load the state in place. Returns the point with this rank's position, and no tensors."""
+    """Load the state in place. Returns the point with this rank's position, and no state."""
     snapshot = _for_rank(point.snapshot, ranks.rank, ranks.size)
-    registry.restore(snapshot.state, snapshot.internal["kept"], point.checkpoint.path)
-    if changes := hparam_changes(snapshot.hparams, hparams):
-        warn("hparams differ from the checkpoint's:\n  " + "\n  ".join(changes))
+    kept, path = snapshot.internal["kept"], point.checkpoint.path
+    on_change.follow(registry.state, partial(registry.restore, snapshot.state, kept, path))
+    on_change.report_if_complete()
     return replace(point, snapshot=replace(snapshot, state={}))  # which frees the files' memory
 
 
@@ -40,5 +39,9 @@ def _for_rank(snapshot: Snapshot, rank: int, size: int) -> Snapshot:
             k: merge_totals(*(r[k] for r in recorders)) for k in ("training", "between_passes")
         }
         own["loop"] = own["loop"] | {"recorder": own["loop"]["recorder"] | means}
+    if "gradients" in own:
+        shared = {name: by_rank[0]["gradients"][name] for name in own.get("shared_gradients", ())}
+        own["gradients"] = own["gradients"] | shared
+        own["other_ranks"] = [{**each, "gradients": {}} for each in by_rank[1:]]
     state = with_parts(snapshot.state, own.get("parts", {}))
     return replace(snapshot, state=state, internal={**snapshot.internal, **own})

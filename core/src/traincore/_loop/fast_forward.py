@@ -6,6 +6,7 @@ from dataclasses import replace
 from traincore._checkpointing.resume_point import ResumePoint
 from traincore._loop.requests import Requests
 from traincore._metrics.recorder import Recorder
+from traincore._state import gradients
 from traincore._state.registry import StateRegistry
 from traincore._utils.messages import warn
 from traincore._values.draft import Draft
@@ -52,6 +53,8 @@ class FastForward:
         """Also roll back an entry added with `add_state` during the fast-forward."""
         if self._rollbacks:
             self._rollbacks.append(self._registry.copy_for_rollback([name]))
+        if self._checksums_at_entry and name in self._checksums_at_entry:  # it has new settings
+            self._checksums_at_entry[name] = self._registry.checksums()[name]
 
     def restore_generators_now(self) -> None:
         """For a script whose next draws belong to the step after the checkpoint."""
@@ -73,10 +76,12 @@ class FastForward:
         return undo
 
     def roll_back(self) -> None:
-        """Put the state and the generators back to the checkpoint's."""
+        """Put the state, the generators and the gradients back to the checkpoint's."""
         for roll_back in self._rollbacks:
             roll_back()
         self._registry.finish_restore(self.snapshot.internal["kept"])
+        if "gradients" in self.snapshot.internal:  # last, because loading a module clears them
+            gradients.restore(self._registry.state, self.snapshot.internal["gradients"])
 
     def finish(self) -> None:
         """The position is reached: roll back, and log normally from here on."""

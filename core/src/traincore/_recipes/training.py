@@ -83,6 +83,15 @@ def fit(
         warn_if_counted_in_steps(scheduler, plan, run.max_steps)
     plan = plan.or_dry_run(run, dry_batches, overfit_steps)
     placement = Placement(model, device, precision)
+    run._note_options(
+        "fit",
+        accumulate=accumulate,
+        average_decay=average_decay,
+        clip_norm=clip_norm,
+        evaluate_every=evaluate_every,
+        precision=placement.dtype and str(placement.dtype),
+        schedule_on=schedule_on,
+    )
     training, validation = (LossRunner(run, loss_fn, metrics, placement) for _ in range(2))
 
     unwrapped = unwrap(model)[-1]

@@ -48,6 +48,12 @@ class Verifier:
             self._conclude("unchecked")
         return sorted({step for step, _ in self._expected})
 
+    def cancel(self) -> None:
+        """New settings were applied, so the redone steps are meant to differ."""
+        with self._lock:
+            if not self._verdict.is_final:
+                self._conclude("unchecked")
+
     def start(self, fingerprint: Fingerprint, is_restored: bool) -> None:
         """Take a rank's fingerprint at the checkpoint's position."""
         with self._lock:

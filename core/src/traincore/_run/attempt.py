@@ -4,6 +4,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+from traincore._checkpointing.on_change import OnChange
 from traincore._checkpointing.reader import CheckpointReader
 from traincore._checkpointing.restore import restore
 from traincore._checkpointing.resume_point import ResumePoint, find_resume_point
@@ -14,6 +15,7 @@ from traincore._checkpointing.snapshots import (
     local_snapshot,
     saved_ranks,
 )
+from traincore._checkpointing.step_watch import StepWatch
 from traincore._compat.dataloader import is_waiting_for_worker
 from traincore._data.resumer import LoaderResumer
 from traincore._folder.provenance import script_checksum
@@ -50,6 +52,7 @@ class Attempt:
     loop: Loop
     user_loop: UserLoop
     run_id: str
+    on_change: OnChange
 
     def __init__(
         self,
@@ -94,6 +97,18 @@ class Attempt:
                 self._ranks.leave(describe(error))
             raise
 
+    def add_state(self, name: str, thing: object) -> None:
+        """Add an entry. On the way to a checkpoint's position it is restored too."""
+        if name in self.registry.state or self._saver is None:
+            self.registry.add(name, thing)  # it refuses another object under the same name
+            return
+        applied = self.on_change.follow({name: thing}, partial(self.registry.add, name, thing))
+        if (fast_forward := self.loop.counter.fast_forward) is not None:
+            for each in sorted({name, *applied}):
+                fast_forward.include_entry(each)
+        if applied and self._outputs is not None:
+            self._outputs.verifier.cancel()
+
     def alert(self, text: str) -> None:
         if self._outputs is None:
             self._ranks.post("alert", redact(text))
@@ -112,6 +127,7 @@ class Attempt:
             self.user_loop.flush()
             ending = self._how_it_ended(shutdown)
             self.loop.release()
+            shutdown.call(self.on_change.close)
             is_together = is_clean or self.loop.boundaries.is_leaving_together
             if is_together:
                 self.loop.resume_check.flush()
@@ -148,10 +164,16 @@ class Attempt:
             meshes = meshes_in(self.registry.state)
             reader = CheckpointReader(self._plugins.store_hooks, ranks, meshes)
         point = find_resume_point(settings.folder, settings.resume, reader, attempts)
+        compare = partial(OnChange, settings.on_change, settings.hparams, ranks)
         if point is not None:
-            self.resumed = restore(point, self.registry, ranks, settings.hparams)
+            self.on_change = compare(point.snapshot, was_completed=point.was_completed)
+            self.resumed = restore(point, self.registry, ranks, self.on_change)
             self.position.step, self.position.epoch = point.snapshot.step, point.snapshot.epoch
-        elif earlier is not None and settings.resume != "restart":
+            return
+        self.on_change = compare()
+        if reader is not None:
+            self.on_change.follow(self.registry.state, restore=lambda: None)
+        if earlier is not None and settings.resume != "restart":
             warn(
                 f"no checkpoint to resume from in {settings.folder}, so the run starts again from "
                 "step 1. The earlier records stay in its history folder."
@@ -181,13 +203,15 @@ class Attempt:
         check = ResumeCheck(position, registry, ranks, outputs.verifier if outputs else None)
         self.run_id, attempt, redone_steps = ranks.broadcast(_START, self._facts_of_rank_zero)
         check.expect(redone_steps)
+        watch = StepWatch(registry.state, position)
         if self._plugins.store is not None:
             builder = SnapshotBuilder(
                 registry=registry,
                 ranks=ranks,
                 run_id=self.run_id,
                 attempt=attempt,
-                hparams=self._settings.hparams,
+                on_change=self.on_change,
+                watch=watch,
                 dispatcher=outputs.dispatcher if outputs else None,
             )
             store, folder = self._plugins.store_hooks, self._settings.folder
@@ -229,9 +253,17 @@ class Attempt:
         )
         self.user_loop = UserLoop(self.loop)
         self.loop.added_loaders.before_draw = self.user_loop.before_draw
-        if outputs is not None and resumed is not None:
-            after_first_step = partial(outputs.run_file.set_hparams, self._settings.hparams)
-            self.loop.timers.add(after_first_step, step=0)
+        if self._saver is not None:
+            self._held.callback(watch.close)
+            watch.start(self.loop.timers.add)
+        if resumed is not None:
+            self.loop.timers.add(partial(self._after_first_resumed_step, resumed), step=0)
+
+    def _after_first_resumed_step(self, resumed: ResumePoint) -> None:
+        resumed.snapshot.internal.get("gradients", {}).clear()  # no rollback needs them any more
+        self.on_change.report()
+        if self._outputs is not None:
+            self._outputs.run_file.set_hparams(self.on_change.hparams_in_force())
 
     def _facts_of_rank_zero(self) -> tuple[str, int, list[int]]:
         """The run's id, the attempt's number, and the steps with which to check the resume."""
@@ -239,7 +271,7 @@ class Attempt:
         assert outputs is not None
         if resumed is not None:
             is_comparable = resumed.is_own and saved_ranks(resumed.snapshot) == self._ranks.size
-            attempt = resumed.attempt if is_comparable else None
+            attempt = resumed.attempt if is_comparable and not self.on_change.has_applied else None
             steps = outputs.verifier.expect(attempt, resumed.snapshot.step)
         return outputs.run_file.run_id, outputs.run_file.attempt, steps
 

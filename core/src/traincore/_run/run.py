@@ -345,10 +345,9 @@ class Run:
 
     def add_state(self, name: str, thing: T) -> T:
         """Add an entry to the state after the run was entered, and restore it on a resume."""
-        fast_forward = self._loop().counter.fast_forward
-        if self._attempt.registry.add(name, thing) and fast_forward is not None:
-            fast_forward.include_entry(name)
-        if (saver := self._loop().boundaries.saver) is not None:
+        saver = self._loop().boundaries.saver
+        self._attempt.add_state(name, thing)
+        if saver is not None:
             saver.structure.note(name, thing)
         self._warn_if_state_is_not_saved()
         return thing
@@ -473,6 +472,11 @@ class Run:
     def plugin_manager(self) -> pluggy.PluginManager:
         """The one manager through which every hook of this run is called."""
         return self._plugins
+
+    def _note_options(self, recipe: str, **options: object) -> None:
+        """Have a resume name a recipe's plain options where they differ from the saved ones."""
+        self._loop()
+        self._attempt.on_change.note_options(recipe, options)
 
     def _warn_if_state_is_not_saved(self) -> None:
         if self._expects_store and self.state and self._plugins.store is None:
