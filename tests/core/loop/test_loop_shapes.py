@@ -273,6 +273,7 @@ def test_a_loader_is_added_once_and_cannot_cycle_if_it_is_empty(tmp_path):
             next(run.add_loader("data", [], cycle=True))
         with pytest.raises(ConfigError, match="added already"):
             run.add_loader("data", [])
+        assert list(run.add_loader("data", [1], replace=True)) == [1]
 
 
 def test_a_finished_pass_that_has_grown_says_why_it_does_not_train(tmp_path, caplog):

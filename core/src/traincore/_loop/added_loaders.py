@@ -27,9 +27,11 @@ class AddedLoaders:
     is_open: bool = True
     _by_name: dict[str, "AddedLoader[Any]"] = field(default_factory=dict)
 
-    def add(self, name: str, loader: Iterable[T]) -> "AddedLoader[T]":
-        if name in self._by_name:
-            raise ConfigError(f"A loader named {name!r} was added already. Choose another name.")
+    def add(self, name: str, loader: Iterable[T], *, replace: bool) -> "AddedLoader[T]":
+        if name in self._by_name and not replace:
+            raise ConfigError(
+                f"A loader named {name!r} was added already. Rename it, or pass replace=True."
+            )
         added = self._by_name[name] = AddedLoader(name, loader, self)
         return added
 
