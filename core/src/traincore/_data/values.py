@@ -11,9 +11,10 @@ from traincore._data.traversal import attributes
 from traincore._state import generators
 from traincore._state.generators import GENERATOR_TYPES
 
-# Accelerate's loaders count their passes in `iteration`. Other numbers are never restored, because
-# one may describe a cache or an open file, which a new process does not have.
-_COUNTER_NAMES = ("epoch", "_epoch", "iteration")
+# Accelerate's loaders count their passes in `iteration`, and Fabric's in `_num_iter_calls`. Other
+# numbers are never restored, because one may describe a cache or an open file, which a new process
+# does not have.
+_COUNTER_NAMES = ("epoch", "_epoch", "iteration", "_num_iter_calls")
 
 
 @dataclass(frozen=True, eq=False)
