@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import cuda, ranks, resume_check, saving, scale, steps
+from benchmarks import cuda, lightning_trainer, ranks, resume_check, saving, scale, steps
 
 GROUPS = {
     "steps": steps,
@@ -12,6 +12,7 @@ GROUPS = {
     "saving": saving,
     "scale": scale,
     "ranks": ranks,
+    "lightning": lightning_trainer,
     "cuda": cuda,
 }
 

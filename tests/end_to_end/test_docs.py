@@ -35,6 +35,7 @@ SCRIPTS = [
 RUN_BY_OTHER_TESTS = [
     *("../README.md", "fit.md", "ranks.md", "using-a-model.md", "writing-plugins.md"),
     *("api.md", "hooks.md", "plugins/csv.md", "accelerate.md"),
+    *("plugins/lightning.md", "fabric.md"),
 ]
 WITH_SETTINGS = [
     name

@@ -20,6 +20,7 @@ TESTS = Path(__file__).parents[1]
 SLOW_IDS = (
     "tests/end_to_end/*",
     "tests/plugins/checkpoint/*mirror*",  # the mirror's client runs in a process of its own
+    "tests/plugins/lightning/*",  # Lightning is imported in a process of its own
 )
 
 # Code that uses one of these names starts a process or a server.
