@@ -4,7 +4,16 @@ import sys
 
 import torch
 
-from benchmarks import cuda, lightning_trainer, ranks, resume_check, saving, scale, steps
+from benchmarks import (
+    cuda,
+    lightning_trainer,
+    ranks,
+    resume_check,
+    saving,
+    scale,
+    steps,
+    transformers_trainer,
+)
 
 GROUPS = {
     "steps": steps,
@@ -13,6 +22,7 @@ GROUPS = {
     "scale": scale,
     "ranks": ranks,
     "lightning": lightning_trainer,
+    "transformers": transformers_trainer,
     "cuda": cuda,
 }
 

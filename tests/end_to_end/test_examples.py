@@ -19,6 +19,7 @@ import traincore
 from support.examples import EXAMPLES, preempt_example, run_example
 from support.tensorboard_reader import accumulator, read_media_steps
 from support.training import timeless
+from support.transformers_processes import run_job
 
 
 def test_the_index_names_every_example():
@@ -157,6 +158,27 @@ def test_finetuning_is_preempted_and_resumed_exactly(distilgpt2, tmp_path, caplo
     assert resumed["run"].metrics["val/loss"] == pytest.approx(after.item(), rel=1e-4)
     assert after < before - 1
     shutil.rmtree(tmp_path)  # half a gigabyte, which pytest would keep
+
+
+@pytest.mark.hub
+def test_lora_is_killed_and_ends_with_the_stock_trainers_adapter(distilgpt2, tmp_path):
+    def run(name, **how):
+        options = ["--model", distilgpt2, "--samples", 32, "--epochs", 1, "--save-steps", 2]
+        return run_job("run_lora_example", tmp_path / name, *options, **how)
+
+    assert run("killed", kill_at=4).code == -signal.SIGKILL
+    resumed, stock = run("killed"), run("stock", stock=True)
+    assert (resumed.code, stock.code) == (0, 0), resumed.output + stock.output
+    assert "traincore:" not in resumed.output
+    assert traincore.read_run(tmp_path / "killed").attempts[-1]["resume_check"] == "verified"
+    adapters = [
+        tmp_path / name / "adapter/adapter_model.safetensors" for name in ("killed", "stock")
+    ]
+    assert adapters[0].read_bytes() == adapters[1].read_bytes()
+    history = traincore.history(tmp_path / "killed")
+    earlier, later = (record.values["loss"] for record in history if record.phase == "val")
+    assert later < earlier
+    shutil.rmtree(tmp_path)  # a gigabyte, which pytest would keep
 
 
 def test_notebook(tmp_path, monkeypatch):
