@@ -8,6 +8,8 @@ import traincore
 from support.check_resume import check
 
 OUTSIDE = """
+import contextlib, shutil
+
 class Sink:
     def validate(self):
         open("heard", "a").write("validate")
@@ -45,7 +47,10 @@ with traincore.Run("first", state=state, resume="never", extra_plugins=[Sink()])
     train(run, 9)
 with traincore.Run(f"second-{time.time()}", state=state, plugins=[Store()], resume="first") as run:
     train(run, 9)
-open("first/model.pt", "wb")
+for change in (lambda: open("first/run.json", "w"), lambda: shutil.rmtree("first")):
+    with contextlib.suppress(PermissionError):
+        change()
+torch.save(model.state_dict(), "first/model.pt")
 """
     result = check(OUTSIDE + script, "--steps", 16, "--keep")
     assert result.exit_code == 0, result.output

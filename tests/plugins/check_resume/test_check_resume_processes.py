@@ -57,9 +57,9 @@ def test_torchrun_with_loader_workers_and_a_fault_on_one_rank():
         dist.destroy_process_group()
     """)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    result = run("--steps", "9", "--", *torchrun, "--nproc-per-node", "2", script)
+    result = run("--steps", "5", "--", *torchrun, "--nproc-per-node", "2", script)
     assert result.returncode == 1, result.stdout
-    assert "step 8" in result.stdout
+    assert "Not exact: step 4" in result.stdout
     assert "differ there on rank 1" in result.stdout
     assert "Fix: Keep `shift`" in result.stdout
     assert survivors() == []

@@ -21,7 +21,7 @@ NATURAL_FAULTS = {
     "dqn": (
         {r"state \|= .*": ""},
         {"buffer", "corridor", "target"},
-        "Fix: Add `corridor`, `buffer` to the run's state, each as traincore.attributes(it).",
+        "Fix: Add `traincore.attributes(corridor)`, `traincore.attributes(buffer)`, `target` to",
     ),
 }
 
@@ -70,6 +70,7 @@ def test_a_sound_script_is_killed_at_each_kind_of_place_and_its_clocks_fail_noth
         ("after an epoch's end", "6"),
         ("in mid-epoch", "8"),
         ("in an evaluation", "12"),
+        ("in mid-epoch", "13"),
     ]
     assert "busy" in result.stdout
     assert "pace" in result.stdout
@@ -147,6 +148,11 @@ FAULTY = {
             for x in run.train(loader):
                 update(run, x + next(extra))
     """,
+    "z": """
+        with traincore.Run("run", state=state) as run:
+            for x, z in zip(run.train(loader), torch.randn(50, 3)):
+                update(run, x + z)
+    """,
     "total": """
         with traincore.Run("run", state=state) as run:
             for epoch in run.epochs(2):
@@ -198,6 +204,23 @@ def test_a_note_says_what_was_not_reached_and_its_flag_reaches_it():
     flag = re.search(r"--epoch-batches \d+", result.stdout)[0]
     result = check(script, "--steps", 21, "--evaluation-batches", 3, *flag.split())
     assert (result.exit_code, variables_in(result.stdout)) == (1, ["decay"]), result.output
+
+
+def test_a_lost_scheduler_that_has_not_acted_yet_gets_a_note():
+    script = """
+        class Trainer:
+            def fit(self):
+                self.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 500)
+                with traincore.Run("run", state=state) as run:
+                    for _ in run.steps(1000):
+                        update(run, torch.ones(4, 3))
+                        self.scheduler.step()
+
+        Trainer().fit()
+    """
+    result = check(script, "--steps", 5)
+    assert result.exit_code == 0, result.output
+    assert "Note: `self.scheduler` is lost in a resume" in result.stdout
 
 
 def test_a_script_that_fails_only_after_a_resume_is_not_exact():

@@ -2,19 +2,19 @@
 
 import re
 import shutil
-from collections import defaultdict
 from pathlib import Path
 
 import traincore
 from traincore_check_resume._command import report
-from traincore_check_resume._command.comparison import Comparison, is_measurement, listed
-from traincore_check_resume._command.kills import EPOCH_END, EVALUATION, choose_kills
+from traincore_check_resume._command.comparison import Comparison, is_measurement
+from traincore_check_resume._command.kills import choose_kills
 from traincore_check_resume._command.launcher import Launcher
 from traincore_check_resume._command.start import PointId, Start
+from traincore_check_resume._command.summary import Summary
 from traincore_check_resume._command.suspects import Suspects
 from traincore_check_resume._command.verdict import NotExactError, UncheckedError
 from traincore_check_resume._plan import Kill
-from traincore_check_resume._trace import Closed, Note
+from traincore_check_resume._trace import Note
 
 _MAX_RUNS_KILLED = 3
 
@@ -27,6 +27,8 @@ class Check:
         """What the user should know besides the verdict, in order and without repeats."""
         self._launcher = launcher
         self._control: Start | None = None
+        self._verdicts_of_core: dict[str, None] = {}
+        """What the resumes' own checks said, which matters only if this one finds nothing."""
 
     def run(self) -> str:
         """Return the report of an exact script, or raise a `VerdictError`."""
@@ -44,7 +46,11 @@ class Check:
         if missing := self._comparison.first_missing(passed):
             self._require_same(self._second_unbroken_start())
             raise NotExactError(report.not_exact(missing, Suspects(reference, None, starts[-1])))
-        return self._summary(starts[1:])
+        if not any(it.is_resumed for start in starts for it in start.runs.values()):
+            raise UncheckedError("Cannot check: the script cancels every checkpoint.")
+        summary = Summary(self._comparison, self._control, starts[1:], self._launcher.limits.steps)
+        self.notes |= dict.fromkeys(summary.notes()) | self._verdicts_of_core
+        return summary.text()
 
     # The starts
 
@@ -52,9 +58,10 @@ class Check:
         start = self._launcher.start(title, folders, **kills)
         self.notes |= dict.fromkeys(note.text for note in start.all(Note))
         for line in start.output_lines():
-            # The core's own check only repeats the verdict.
-            if line.startswith("traincore: ") and "check-resume" not in line:
-                self._note(f"traincore warned: {line.removeprefix('traincore: ')}")
+            if line.startswith("traincore: "):
+                is_verdict = "traincore check-resume" in line
+                notes = self._verdicts_of_core if is_verdict else self.notes
+                notes[f"traincore warned: {line.removeprefix('traincore: ')}"] = None
         return start
 
     def _first_start(self) -> Start:
@@ -114,7 +121,7 @@ class Check:
     def _forget_cut_runs(self, start: Start) -> None:
         """A run that the limit ended has no real end to resume from, so it is trained anew."""
         assert start.kill is not None
-        for run in {it.run for it in start.all(Closed) if it.was_cut} - {start.kill.run}:
+        for run in {*filter(start.was_cut, start.runs)} - {start.kill.run}:
             shutil.rmtree(start.folders / run)
 
     # Where to kill
@@ -144,25 +151,6 @@ class Check:
             "starts from step 1. Add 'checkpoint' to plugins=, and see that TRAINCORE_DISABLE does "
             "not name it."
         )
-
-    def _note_what_is_not_reached(self, run: str, places: set[str]) -> None:
-        reference, steps = self._reference, self._launcher.limits.steps
-        of_run = f" of {reference.runs[run].folder}" if len(reference.runs) > 1 else ""
-        was_cut = any(it.was_cut and it.run == run for it in reference.all(Closed))
-        missing = [place for place in (EPOCH_END, EVALUATION) if place not in places]
-        if was_cut and missing:
-            flags = "Raise --steps"
-            if EPOCH_END in missing:
-                flags += f", or shorten the epochs with --epoch-batches {max(steps // 3, 2)}"
-            self._note(
-                f"No kill came {' or '.join(missing)}, because the first {steps} steps{of_run} "
-                f"have none. {flags}, if the script has any."
-            )
-        if was_cut and not self._comparison.has_trained(run):
-            self._note(
-                f"No tensor in the state{of_run} changed in {steps} steps, so they show little. If "
-                "learning starts later, raise --steps."
-            )
 
     # Comparing
 
@@ -194,27 +182,6 @@ class Check:
         differences = filter(is_measurement, self._comparison.in_history(start))
         self._comparison.ignored |= {(it.run, it.names[0]) for it in differences}
 
-    def _summary(self, resumed: list[Start]) -> str:
-        runs, lines, places = self._reference.runs, [], defaultdict[str, set[str]](set)
-        for start in resumed:
-            assert start.follows is not None
-            places[start.follows.run].add(start.follows.place)
-            where = f"{runs[start.follows.run].folder}: " if len(runs) > 1 else ""
-            lines.append(f"  {where}{report.how_it_resumed(start)}")
-        if not any(it.is_resumed for start in resumed for it in start.runs.values()):
-            raise UncheckedError("Cannot check: the script cancels every checkpoint.")
-        for run, reached in places.items():
-            self._note_what_is_not_reached(run, reached)
-        if ignored := sorted(
-            {name.partition("/")[2] or name for _, name in self._comparison.ignored}
-        ):
-            self._note(
-                f"These were taken for clocks and the like, and left out: {listed(ignored, 8)}."
-            )
-        steps = sum(it.kind == "step" and not it.rank for it in self._reference.points.values())
-        title = f"Exact: the state and the history match an unbroken run's in all {steps} steps."
-        return "\n".join([title, *lines])
-
     def _note(self, text: str) -> None:
         self.notes[text] = None
 
@@ -223,7 +190,7 @@ def _may_be_our_doing(start: Start) -> bool:
     """Whether the limit on steps, or the lack of the real folder, may have failed the script."""
     names = "|".join(re.escape(Path(opened.folder).name) for opened in start.runs.values())
     as_path = rf"""[/'"]({names})(?![\w-])|\b({names})(/| does not| is not a)"""
-    return bool(re.search(as_path, start.error())) or any(it.was_cut for it in start.all(Closed))
+    return bool(re.search(as_path, start.error())) or any(map(start.was_cut, start.runs))
 
 
 def _has_failed_in_empty_pass(start: Start, run: str) -> bool:

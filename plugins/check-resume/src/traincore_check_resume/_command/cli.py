@@ -9,10 +9,10 @@ from pathlib import Path
 
 import click
 
-from traincore import redact
+from traincore import TraincoreError, redact
 from traincore_check_resume._command.check import Check
 from traincore_check_resume._command.launcher import Launcher
-from traincore_check_resume._command.verdict import VerdictError
+from traincore_check_resume._command.verdict import UncheckedError, VerdictError
 from traincore_check_resume._plan import Limits
 
 _COUNT = click.IntRange(min=2)
@@ -73,6 +73,8 @@ def check_resume(
         report, exit_code = check.run(), 0
     except VerdictError as verdict:
         report, exit_code = str(verdict), verdict.exit_code
+    except TraincoreError as error:  # as when the script deletes its own folder
+        report, exit_code = f"Cannot check: {error}", UncheckedError.exit_code
     finally:
         if keep:
             click.echo(f"The scratch folder is {scratch}", err=True)

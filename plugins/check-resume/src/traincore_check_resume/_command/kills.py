@@ -9,10 +9,14 @@ from traincore_check_resume._trace import Point
 MID_EPOCH, EPOCH_END, EVALUATION = "in mid-epoch", "after an epoch's end", "in an evaluation"
 
 _STEPS_REDONE = 2
+_STEPS_LEFT = 5
+"""In the pass after a checkpoint, if it is long enough, so that a fault has time to show."""
+_RARE_PERIOD = 11
+"""Scripts seldom do something every N batches for a prime N of this size."""
 
 
 def choose_kills(points: Sequence[Point]) -> list[Kill]:
-    """One for each kind of place among a run's points. No two share a checkpoint."""
+    """One or two for each kind of place among a run's points. No two share a checkpoint."""
     steps = [point for point in points if point.kind == "step"]
     if not steps:
         return []
@@ -32,10 +36,16 @@ def choose_kills(points: Sequence[Point]) -> list[Kill]:
     epoch_ends = [it for it in points if it.kind == "epoch" and it.step < steps[-1].step]
     add(nearest([it for it in epoch_ends if it.step >= steps[0].step], 0), EPOCH_END)
 
-    inner = [a for a, b in pairwise(steps) if a.epoch == b.epoch and a.batches < b.batches]
+    inner = [a for a, b in pairwise(steps) if _is_same_pass(a, b, 1)]
+    early = [
+        a
+        for a, b in zip(steps, steps[_STEPS_LEFT:], strict=False)
+        if _is_same_pass(a, b, _STEPS_LEFT)
+    ]
     # A lost counter that is only tested as `i % n` does no harm after a multiple of n batches.
-    inner = _with_prime_batches(inner, 7) or _with_prime_batches(inner, 3) or inner
-    add(nearest(inner, 0.4), MID_EPOCH)
+    best = (_with_prime_batches(*it) for it in ((early, _RARE_PERIOD), (early, 3), (inner, 3)))
+    middle = nearest(next(filter(None, best), inner), 0.4)
+    add(middle, MID_EPOCH)
 
     evaluations = {
         before.key: (before, point)
@@ -45,9 +55,14 @@ def choose_kills(points: Sequence[Point]) -> list[Kill]:
     if save := nearest([before for before, _ in evaluations.values()], 0.7):
         add(save, EVALUATION, evaluations[save.key][1])
 
-    if len(kills) < 2:
-        add(nearest(inner, 0.7), MID_EPOCH)
+    if middle is not None and (middle.batches < _RARE_PERIOD or len(kills) < 2):
+        others = [it for it in inner if it.batches != middle.batches]
+        add(nearest(_with_prime_batches(others, 3) or others, 0.7), MID_EPOCH)
     return list(kills.values())
+
+
+def _is_same_pass(earlier: Point, later: Point, steps: int) -> bool:
+    return earlier.epoch == later.epoch and earlier.batches + steps <= later.batches
 
 
 def _with_prime_batches(points: list[Point], least: int) -> list[Point]:

@@ -20,7 +20,7 @@ _FIXES = {
     "generator": "Add {} to the run's state, or draw from a global generator.",
     "iterator": "Make {} with run.add_loader(name, loader, cycle=True), or index by run.step.",
     "saved": "Add {} to its object's state_dict, or keep it in a dict in the run's state.",
-    "object": "Add {} to the run's state, each as traincore.attributes(it).",
+    "object": "Add {} to the run's state.",
     "other": 'Keep {} in a dict that is in the run\'s state: state={{..., "carried": carried}}.',
 }
 _FIX_FOR_BATCH = (
@@ -51,7 +51,7 @@ def not_exact(difference: Difference, suspects: Suspects) -> str:
 def unbroken_starts_differ(difference: Difference, reference: Start) -> str:
     lines = [
         "Cannot check: two unbroken runs already differ, with no kill.",
-        f"In {_where(difference, reference)}, {difference.what}.",
+        f"At {_where(difference, reference)}, {difference.what}.",
         "",
         "Fix: Seed every generator before the model and the data are made, as traincore.seed(0) "
         "does for the global ones. Let nothing that trains depend on the clock.",
@@ -107,7 +107,7 @@ def _where(difference: Difference, reference: Start) -> str:
     point, where = difference.point, f"step {difference.step}"
     if point is not None and point.kind != "step" and point.step == difference.step:
         what = {"epoch": f"the end of epoch {point.epoch}", "end": "the end of the run"}
-        where = f"{what.get(point.kind, 'the evaluation')}, at {where},"
+        where = f"{what.get(point.kind, 'the evaluation')} ({where})"
     if len(reference.runs) > 1:
         where += f" of {reference.runs[difference.run].folder}"
     return where
@@ -138,14 +138,9 @@ def _inputs(names: Sequence[str]) -> list[str]:
 def _fixes(suspects: Sequence[Suspect]) -> list[str]:
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for suspect in suspects:
-        kind, name = suspect.root_kind, suspect.variable.name
-        own_kind = suspect.expected.kind if suspect.expected else None
-        if kind == "saved":
-            name = _name(suspect)
-        elif kind != "stateful" and own_kind == "generator":
-            kind, name = "generator", _name(suspect)
-        names[kind if kind in _FIXES else "other"][f"`{name}`"] = None
-    return [_FIXES[kind].format(listed(list(each), 4)) for kind, each in names.items()]
+        fix = _FIXES.get(suspect.holder_kind, _FIXES["other"])
+        names[fix][f"`{suspect.holder}`"] = None
+    return [fix.format(listed(list(each), 4)) for fix, each in names.items()]
 
 
 def _name(suspect: Suspect) -> str:

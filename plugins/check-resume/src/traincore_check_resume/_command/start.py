@@ -67,6 +67,10 @@ class Start:
         closed = sum(not each.has_failed for each in self.all(Closed))
         return closed == len(list(self.all(Opened))) > 0
 
+    def was_cut(self, run: str) -> bool:
+        """Whether the limit on steps ended the run."""
+        return any(each.was_cut and each.run == run for each in self.all(Closed))
+
     def points_of(self, run: str, rank: int = 0) -> list[Point]:
         return [it for it in self.points.values() if (it.run, it.rank) == (run, rank)]
 

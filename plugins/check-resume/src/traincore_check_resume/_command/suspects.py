@@ -19,8 +19,10 @@ class Suspect:
     variable: Variable
     expected: Value | None
     found: Value | None
-    root_kind: str
-    """The kind of the whole variable, or `counter` or `target` for one that the loop sets."""
+    holder: str
+    """What should be saved for it, as the script would write that."""
+    holder_kind: str
+    """The kind of that value, or `counter` or `target` for a variable that the loop sets."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class Suspects:
                 return found
         return []
 
+    def unsaved_at(self, point: Point) -> list[str]:
+        """The objects that differ, change during the run and could be saved, as a scheduler."""
+        at_first = self._at_first(point)
+        suspects = (it for it in self._variables(point) if it.holder_kind == "stateful")
+        moving = (it for it in suspects if it.expected != at_first.get(it.variable.key))
+        return list(dict.fromkeys(it.holder for it in moving))
+
     def inputs_at(self, point: Point) -> list[str]:
         """Which of `batch` and the global generators differ."""
 
@@ -50,14 +59,16 @@ class Suspects:
 
         return list(_differing(inputs(self.reference), inputs(self.control), inputs(self.start)))
 
+    def _at_first(self, point: Point) -> dict[str, Value]:
+        return self.reference.variables_at(self.reference.points_of(point.run, point.rank)[0])
+
     def _ranked(self, point: Point, is_logged: bool) -> list[Suspect]:
-        first_point = self.reference.points_of(point.run, point.rank)[0]
-        at_first = self.reference.variables_at(first_point)
+        at_first = self._at_first(point)
         suspects = [*self._loop_targets(point), *self._variables(point)]
         reported = {
             each.variable
             for each in suspects
-            if each.root_kind not in ("saved", "stateful")
+            if each.holder_kind not in ("saved", "stateful")
             and is_only_reported(each.variable.file, each.variable.name)
         }
         if not is_logged:
@@ -67,7 +78,7 @@ class Suspects:
             variable = suspect.variable
             return (
                 is_logged and variable not in reported,
-                suspect.root_kind != "counter",
+                suspect.holder_kind != "counter",
                 suspect.found != at_first.get(variable.key),  # it is back at its first value
                 len(re.findall(r"[.\[]|'s ", variable.path)),
             )
@@ -93,7 +104,8 @@ class Suspects:
             if root not in expected or root not in found or variable[:3] in stale:
                 continue
             if not any(outer in differing for outer in _containing(variable)):
-                yield Suspect(variable, expected.get(key), found.get(key), expected[root].kind)
+                holder = _holder_of(variable, expected)
+                yield Suspect(variable, expected.get(key), found.get(key), *holder)
 
     def _loop_targets(self, point: Point) -> Iterator[Suspect]:
         """The loop sets these after the step has begun, so they are read after its first batch."""
@@ -112,9 +124,9 @@ class Suspects:
                     continue
                 values = expected.get(variable.key), found.get(variable.key)
                 if name == loop.counter:
-                    yield Suspect(variable, *values, "counter")
+                    yield Suspect(variable, *values, name, "counter")
                 elif has_same_batch and name not in loop.reassigned:
-                    yield Suspect(variable, *values, "target")
+                    yield Suspect(variable, *values, name, "target")
 
 
 def _loops(point: Point) -> dict[tuple[str, str], Loop]:
@@ -133,6 +145,25 @@ def _differing(
         if expected.get(key) != found.get(key)
         and (not control or expected.get(key) == control.get(key))
     }
+
+
+def _holder_of(variable: Variable, values: Mapping[str, Value]) -> tuple[str, str]:
+    root = variable._replace(path="").key
+    keys = [key for key in (*_containing(variable), variable.key) if key in values]
+    if any(values[key].kind == "saved" for key in keys):
+        return variable.name + variable.path, "saved"
+    for key in keys:
+        if values[key].kind in ("stateful", "generator"):
+            return variable.name + Variable.from_key(key).path, values[key].kind
+    if values[root].kind != "object":
+        return variable.name, values[root].kind
+    if not variable.path.startswith(".") or values[root].text in ("function", "type"):
+        return variable.name + variable.path, "other"
+    # An object that also holds the model, such as a trainer, should not be saved whole.
+    if any(key.startswith(root) and it.kind == "saved" for key, it in values.items()):
+        attribute = re.findall(r"\w+", variable.path)[0]
+        return f'traincore.attributes({variable.name}, ["{attribute}"])', "object"
+    return f"traincore.attributes({variable.name})", "object"
 
 
 def _containing(variable: Variable) -> Iterator[str]:

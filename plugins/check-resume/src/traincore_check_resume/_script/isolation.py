@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Collection
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import pluggy
+import torch
 
 from traincore import ConfigError
 from traincore_check_resume._plan import PLUGIN, STORE
@@ -71,28 +73,37 @@ def has_store(manager: pluggy.PluginManager) -> bool:
 
 
 class FolderGuard:
-    """Makes Python refuse to change files in the real folders. It cannot stop compiled code."""
+    """Makes Python and `torch.save` refuse to change the real folders. Other compiled code can."""
 
     def __init__(self, scratch: Path) -> None:
         self.folders: set[Path] = set()
         self._scratch = scratch
-        sys.addaudithook(self._refuse_changes)
+        sys.addaudithook(self._on_audit_event)
+        save = torch.save
 
-    def _refuse_changes(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _CHANGES:
+        @wraps(save)
+        def guarded_save(obj: object, f: Any, *args: Any, **named: Any) -> None:
+            self._refuse(f)
+            save(obj, f, *args, **named)
+
+        torch.save = guarded_save  # it opens a path in C++, which raises no audit event
+
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _CHANGES or _is_relative_to_descriptor(event, arguments):
             return
-        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        if event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+            for place in _CHANGES[event]:
+                self._refuse(arguments[place])
+
+    def _refuse(self, file: object) -> None:
+        if not isinstance(file, str | bytes | os.PathLike):
             return
-        for given in (arguments[place] for place in _CHANGES[event]):
-            if isinstance(given, int) or _is_relative_to_descriptor(event, arguments):
-                continue
-            path = Path(os.path.realpath(os.fsdecode(given)))
-            is_real = any(map(path.is_relative_to, self.folders))
-            if is_real and not path.is_relative_to(self._scratch):
-                raise PermissionError(
-                    f"check-resume keeps the script from changing {path}, in the run's real "
-                    "folder. Write under run.folder, which is the scratch folder now."
-                )
+        path = Path(os.path.realpath(os.fsdecode(file)))
+        if any(map(path.is_relative_to, self.folders)) and not path.is_relative_to(self._scratch):
+            raise PermissionError(
+                f"check-resume keeps the script from changing {path}, in the run's real folder. "
+                "Write under run.folder, which is the scratch folder now."
+            )
 
 
 def _is_relative_to_descriptor(event: str, arguments: tuple[Any, ...]) -> bool:
