@@ -9,7 +9,7 @@ import torch
 
 import traincore
 from support.processes import Child, wait_until
-from support.recording import rows
+from support.recording import Sink, rows
 from support.scripts import INPUTS, CrashError, assert_exact, log_nothing_until_killed, start
 from traincore import ConfigError, Run
 from traincore.testing._memory_store import MemoryStore
@@ -231,3 +231,12 @@ def test_another_accumulate_is_named(first, tmp_path):
 
 def test_a_schedule_of_accumulate_is_no_change(tmp_path):
     assert_exact(tmp_path, accumulating(lambda epoch: epoch + 1), 8, every=1000)
+
+
+def test_sinks_are_given_the_hparams_that_are_in_force(tmp_path):
+    for steps, rate in ((1, 0.1), (2, 0.5)):
+        optimizer, sink = torch.optim.SGD([torch.ones(1)], rate), Sink()
+        options = {"hparams": {"lr": rate}, "plugins": ["checkpoint", sink]}
+        with Run(tmp_path, state={"optimizer": optimizer}, **options) as run:
+            list(run.steps(steps))
+    assert sink.info.hparams == {"lr": 0.1}

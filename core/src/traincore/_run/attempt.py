@@ -193,7 +193,8 @@ class Attempt:
 
     def _open_outputs(self) -> None:
         if (outputs := self._outputs) is not None:
-            outputs.open(self.resumed, self._ranks.size, self.requests.mark_due)
+            hparams = self.on_change.hparams_in_force()
+            outputs.open(self.resumed, hparams, self._ranks.size, self.requests.mark_due)
             self._ranks.connect(outputs.dispatcher.write, outputs.dispatcher.send_event)
             self._ranks.listen("alert", lambda rank, text: self.alert(f"rank {rank}: {text}"))
 

@@ -1,7 +1,7 @@
 """What only rank 0 writes in the run's folder: the lock, `run.json`, the journal and the sinks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -48,7 +48,11 @@ class RankZeroOutputs:
         self.earlier: RunInfo | None = read_run_file(settings.folder)
 
     def open(
-        self, resumed: ResumePoint | None, world_size: int, on_error: Callable[[], None]
+        self,
+        resumed: ResumePoint | None,
+        hparams_in_force: Mapping[str, Any],
+        world_size: int,
+        on_error: Callable[[], None],
     ) -> None:
         """Start to write. `on_error` is called, on any thread, when `raise_errors` has news."""
         settings, folder, plugins = self._settings, self._settings.folder, self._plugins
@@ -81,7 +85,7 @@ class RankZeroOutputs:
             run_id=self.run_file.run_id,
             run_folder=folder,
             folder=folder / SINKS_FOLDER,
-            hparams=settings.hparams,
+            hparams=hparams_in_force,
             attempt=self.run_file.attempt,
             resumed_from=resumed.checkpoint if resumed else None,
             max_steps=settings.max_steps,
