@@ -310,10 +310,9 @@ def test_layers_of_torch_that_keep_things_in_attributes(assert_exact):
 
 
 @pytest.mark.parametrize(("when", "at"), [("top", {1, 2}), ("step", {4, 7}), ("end", {0, 2})])
-def test_pruning_that_was_prepared(when, at, assert_exact):
+def test_a_model_that_is_pruned_during_the_run(when, at, assert_exact):
     def script(job):
         model = Net()
-        prune.identity(model.body[0], "weight")
         return fit(
             job, model, **{when: lambda now: now in at and trim(model.body[0], "weight", 0.2)}
         )

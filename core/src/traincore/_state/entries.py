@@ -15,6 +15,7 @@ from traincore._state import (
     modules,
     optimizers,
     param_groups,
+    pruning,
     schedulers,
     tensor_flags,
 )
@@ -24,7 +25,7 @@ from traincore._state.views import named_tensors, view_of
 from traincore._types.errors import StateError
 from traincore._utils.messages import describe
 
-LOADING_DETAILS = ("dtypes", "parameter_dtypes", "functions", "metrics")
+LOADING_DETAILS = ("dtypes", "parameter_dtypes", "functions", "metrics", "pruned")
 """The keys of `rest` that loading an entry needs. Each holds a mapping by the entry's name."""
 
 _MISFITS_SHOWN = 20
@@ -157,6 +158,9 @@ def _check_fit(
 ) -> dict[str, param_groups.Groups]:
     """Raise before anything is loaded. Returns the groups that each optimizer is to have."""
     problems = [f"{name} is missing from the checkpoint" for name in entries if name not in saved]
+    for name, keys in rest.get("pruned", {}).items():
+        if isinstance(entries.get(name), nn.Module):
+            pruning.add_masks(modules.layers_in(entries[name]), keys)
     for name, thing in entries.items():
         if name in saved and isinstance(thing, (nn.Module, *_ARRAY_TYPES)):
             problems += [f"{name}: {each}" for each in _misfits(thing, saved[name])]

@@ -5,7 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from traincore._state import entries, metrics, modules, optimizers, param_groups, schedulers
+from traincore._state import (
+    entries,
+    metrics,
+    modules,
+    optimizers,
+    param_groups,
+    pruning,
+    schedulers,
+)
 from traincore._state.attributes import AttributeTracker
 from traincore._state.tensor_flags import FlagTracker, set_flags
 from traincore._state.views import EntryView, view_of
@@ -21,6 +29,7 @@ class EntryTracker:
         self._thing = thing
         layers, parameters, buffers = view_of(thing)
         self._flags = FlagTracker(parameters, buffers)
+        self._pruned_at_entry = set(pruning.pruned_keys(parameters, buffers))
         self._attributes = AttributeTracker(layers)
         self._is_optimizer = optimizers.is_optimizer(thing)
         self.first_groups = param_groups.groups_of(thing) if self._is_optimizer else []
@@ -41,7 +50,9 @@ class EntryTracker:
                 "parameter_dtypes": optimizers.parameter_dtypes(thing),
             }
         layers, parameters, buffers = view
+        pruned = pruning.pruned_keys(parameters, buffers)
         details = {
+            "pruned": [key for key in pruned if key not in self._pruned_at_entry],
             "eval_mode": modules.in_eval_mode(layers),
             "requires_grad": self._flags.changed_flags(parameters),
             "dtypes": self._flags.changed_dtypes(parameters, buffers),
