@@ -21,7 +21,8 @@ from traincore._state import (
 )
 from traincore._state.generators import GENERATOR_TYPES
 from traincore._state.trees import InPlace, copy_tree, devices_in
-from traincore._state.views import named_tensors, view_of
+from traincore._state.views import named_tensors as named_tensors
+from traincore._state.views import view_of
 from traincore._types.errors import StateError
 from traincore._utils.messages import describe
 
