@@ -1,4 +1,6 @@
 import tempfile
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,9 +11,7 @@ def scratch(tmp_path, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("scratch")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(folder))
-    mkdtemp = tempfile.mkdtemp
-    monkeypatch.setattr(
-        "traincore_check_resume._command.cli.tempfile",
-        type("", (), {"mkdtemp": lambda prefix: mkdtemp(prefix=prefix, dir=folder)}),
-    )
+    # Only the command's: the fork server keeps its own temporary folder for all tests.
+    makes_in_folder = SimpleNamespace(mkdtemp=partial(tempfile.mkdtemp, dir=folder))
+    monkeypatch.setattr("traincore_check_resume._command.cli.tempfile", makes_in_folder)
     return folder

@@ -1,9 +1,9 @@
 """Reading the script's source, to tell which variables can affect a step."""
 
 import ast
-import tokenize
 from collections.abc import Iterator, Sequence
 from functools import cache
+from pathlib import Path
 
 _REPORTING = frozenset(
     {"print", "log", "info", "debug", "write", "set_postfix", "set_description", "add_scalar"}
@@ -81,20 +81,24 @@ def _callee(node: ast.AST) -> str | None:
 
 
 def _ancestors(file: str, node: ast.AST) -> Iterator[ast.AST]:
-    while node in _parents(file):
-        yield (node := _parents(file)[node])
+    parents = _parents(_parse(file))
+    while node in parents:
+        yield (node := parents[node])
 
 
 @cache
-def _parents(file: str) -> dict[ast.AST, ast.AST]:
-    return {child: node for node in ast.walk(_parse(file)) for child in ast.iter_child_nodes(node)}
+def _parents(tree: ast.Module) -> dict[ast.AST, ast.AST]:
+    return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
 
 
-@cache
 def _parse(file: str) -> ast.Module:
     """Code with no readable source, such as that of `python -c`, is taken to be empty."""
     try:
-        with tokenize.open(file) as source:
-            return ast.parse(source.read())
+        return _parse_source(Path(file).read_bytes())
     except (OSError, SyntaxError, ValueError):
         return ast.parse("")
+
+
+@cache
+def _parse_source(source: bytes) -> ast.Module:
+    return ast.parse(source)
