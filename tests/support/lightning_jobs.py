@@ -6,6 +6,7 @@ A job is a dict of settings, so that a test can describe one without importing L
 import logging
 import os
 import signal
+import sys
 import warnings
 from collections import namedtuple
 from contextlib import nullcontext
@@ -22,6 +23,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import traincore
 import traincore_lightning
+from support import check_resume
 from support.pages import run_page
 from support.training import BATCH_SIZE, SAMPLES, Augmented, Stream
 
@@ -282,6 +284,14 @@ def run_code(folder, code):
 def run_manual_page(folder, page):
     os.chdir(folder)
     return list(run_page(page))
+
+
+def rehearse(folder, script):
+    os.chdir(folder)
+    streams = {"stdout": sys.stdout, "stderr": sys.stderr}  # click replaces them with no files
+    os.register_at_fork(after_in_child=lambda: vars(sys).update(streams))
+    result = check_resume.check(script, "--steps", 25, setup="")
+    return result.exit_code, result.stdout + result.stderr
 
 
 class PlainLoop(nullcontext):

@@ -7,6 +7,7 @@ from textwrap import dedent
 import pytest
 
 import traincore
+from support.pages import python_of
 from support.tensorboard_reader import read_scalars
 
 KILLED = {"signal_at": ("batch", 12)}
@@ -83,6 +84,24 @@ def test_every_n_train_steps_is_the_interval_of_the_runs_checkpoints(jobs, tmp_p
     assert traincore.load(tmp_path).step == 10
     child = jobs.run("fit", tmp_path, job)
     assert (len(finished(child).losses), child.output) == (11, "")
+
+
+def test_a_moved_run_redoes_steps_and_ends_with_the_files_of_an_unbroken_one(jobs, tmp_path):
+    job = {"callbacks": [("ModelCheckpoint", {"every_n_train_steps": 3, "save_last": True})]}
+    job |= {"traincore": {"plugins": {"checkpoint": {"every_steps": 3}}}}
+    jobs.run("fit", tmp_path / "old", job | {"signal_at": ("batch", 13)})
+    folder = (tmp_path / "old").rename(tmp_path / "new")
+    shutil.rmtree(traincore.load(folder).path)  # as if the kill had come before its commit
+    child = jobs.run("fit", folder, job)
+    assert (len(finished(child).losses), child.output) == (12, "")
+    assert {it.name for it in folder.rglob("*.ckpt")} == {"epoch=2-step=21.ckpt", "last.ckpt"}
+
+
+def test_check_resume_finds_the_manuals_script_exact_and_leaves_its_folder_alone(jobs, tmp_path):
+    [script] = python_of("plugins/lightning.md")
+    code, report = finished(jobs.run("rehearse", tmp_path, script.partition("assert")[0]))
+    assert code == 0, report
+    assert [it.name for it in tmp_path.iterdir()] == ["train.py"]
 
 
 def test_the_plugins_work_and_the_mirror_brings_a_lost_run_back(jobs, tmp_path):

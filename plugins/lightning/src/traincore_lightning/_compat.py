@@ -116,6 +116,10 @@ def progress_as_in_checkpoints(trainer: Trainer) -> dict[str, Any]:
     return {"fit_loop": {path.removeprefix("fit_loop."): state for path, state in states.items()}}
 
 
+def set_root_folder(trainer: Any, folder: str) -> None:
+    trainer._default_root_dir = folder
+
+
 def is_trial(trainer: Any) -> bool:
     """Whether this `fit` is no real training: a `fast_dev_run`, or a search of the `Tuner`."""
     is_tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
@@ -207,7 +211,7 @@ class FitLoops:
         ]
         with ExitStack() as stack:
             for owner, name, replacement in patches:
-                stack.enter_context(_patch(owner, name, replacement))
+                stack.enter_context(patch(owner, name, replacement))
             yield
 
     def register_signal_handlers(self) -> None:
@@ -425,7 +429,7 @@ class FitLoops:
 
 
 @contextmanager
-def _patch(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def patch(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
     """The replacement gets the original method as its first argument."""
     original, own = getattr(owner, name), vars(owner)
     earlier = {name: own[name]} if name in own else {}

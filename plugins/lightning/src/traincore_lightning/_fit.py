@@ -1,6 +1,7 @@
 """One call of `fit`: Lightning's loops, run inside the run's epochs, passes and steps."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 import traincore
 from traincore import Outcome, Run
 from traincore_lightning import _hook_state as hook_state
+from traincore_lightning._checkpoint_files import CheckpointFiles
 from traincore_lightning._checks import name_obstacles
 from traincore_lightning._compat import FitLoops, callbacks_of
 from traincore_lightning._loaders import StandIns
@@ -29,6 +31,7 @@ class Fit:
     """
 
     _run: Run
+    _files: CheckpointFiles
 
     def __init__(self, trainer: Trainer, run_arguments: Mapping[str, Any]) -> None:
         self.open_run: Run | None = None
@@ -52,7 +55,9 @@ class Fit:
         with self._loops.patched(), self._run_exit:
             yield
 
-    def note_lightning_checkpoint(self) -> None:
+    def note_lightning_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        if self.open_run is not None:
+            self._files.note_written(path)
         if self._epoch_start is not None:
             self._run.request_checkpoint()
 
@@ -65,6 +70,8 @@ class Fit:
         self._run = run = make_run(self._trainer, self._run_arguments, self._state)
         self._monitor = adopt_checkpoint_settings(run, self._trainer)
         self._loaders = {phase: StandIns(run, phase) for phase in ("train", "val")}
+        self._files = CheckpointFiles(self._trainer, run.folder)
+        self._run_exit.enter_context(self._files.installed())
         self._loops.register_signal_handlers()
         self._run_exit.callback(self._note_closed)
         self.open_run = self._run_exit.enter_context(run)
@@ -256,9 +263,11 @@ class Fit:
     # Saving and restoring
 
     def _capture(self) -> dict[str, Any]:
-        state = {
-            "hooks": hook_state.capture(self._trainer),
-            "loops": self._loops.capture(),
+        state = hook_state.capture(self._trainer)
+        state |= {
+            "callbacks": self._files.portable(state["callbacks"]),
+            "checkpoint_files": self._files.names(),
+            "loops": self._files.portable(self._loops.capture()),
             "epoch_start": self._epoch_start,
             "stopped_with": self._limits() if self._trainer.should_stop else None,
         }
@@ -272,11 +281,13 @@ class Fit:
         }
 
     def _check_state_can_be_saved(self) -> None:
-        check_storable(self._run, {"hooks": hook_state.capture(self._trainer)})
+        check_storable(self._run, hook_state.capture(self._trainer))
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
-        self._loops.restore(saved["loops"])
-        hook_state.restore(self._trainer, saved["hooks"])
+        callbacks = self._files.local(saved["callbacks"])
+        self._files.restore(saved["checkpoint_files"], callbacks)
+        self._loops.restore(self._files.local(saved["loops"]))
+        hook_state.restore(self._trainer, {**saved, "callbacks": callbacks})
 
     def _arrive(self, saved: Mapping[str, Any]) -> None:
         """The run is at the checkpoint's position. Undo what hooks have repeated on the way."""

@@ -4,19 +4,14 @@ Their hooks see a dict with Lightning's usual keys. The run saves the model, the
 schedulers as entries of their own, so only what the hooks added or replaced is kept from it.
 """
 
-import re
 from collections.abc import Mapping
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import lightning
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 from traincore_lightning._compat import callbacks_of, datamodule_of, progress_as_in_checkpoints
-
-_LOGGER_VERSION = re.compile(r"version_\d+")
 
 
 def capture(trainer: Trainer) -> dict[str, Any]:
@@ -34,8 +29,9 @@ def capture(trainer: Trainer) -> dict[str, Any]:
     module.on_save_checkpoint(checkpoint)
     # A hook may swap the weights for others, as `WeightAveraging` does, or drop some of them.
     copies = {key: list(value) for key, value in checkpoint.items() if _is_part_of(weights, value)}
-    unneeded = (live.keys() - {"state_dict"}) | copies.keys()
+    unneeded = (live.keys() - {"state_dict"}) | copies.keys() | {"callbacks"}
     return {
+        "callbacks": checkpoint.get("callbacks", {}),
         "added": {key: value for key, value in checkpoint.items() if key not in unneeded},
         "copies_of_weights": copies,
     }
@@ -48,16 +44,14 @@ def restore(trainer: Trainer, saved: Mapping[str, Any]) -> None:
     weights = checkpoint["state_dict"]
     for key, names in saved["copies_of_weights"].items():
         checkpoint[key] = {name: weights[name] for name in names}
-    checkpoint |= deepcopy(saved["added"])
+    checkpoint |= deepcopy({"callbacks": saved["callbacks"], **saved["added"]})
     module.on_load_checkpoint(checkpoint)
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     for callback in callbacks_of(trainer):
         callback.on_load_checkpoint(trainer, module, checkpoint)
     for callback in callbacks_of(trainer):
-        if state := checkpoint.get("callbacks", {}).get(callback.state_key):
-            if isinstance(callback, ModelCheckpoint):
-                _return_to_folder(callback, state.get("dirpath"))
+        if state := checkpoint["callbacks"].get(callback.state_key):
             callback.load_state_dict(state)
     precision = trainer.precision_plugin
     precision.on_load_checkpoint(checkpoint)
@@ -86,11 +80,3 @@ def _is_part_of(weights: Mapping[str, Any], value: object) -> bool:
     if not isinstance(value, dict) or not value:
         return False
     return all(key in weights and each is weights[key] for key, each in value.items())
-
-
-def _return_to_folder(callback: ModelCheckpoint, earlier: str | None) -> None:
-    """A logger takes a new `version_N` folder at each start. The best files are in the first."""
-    if earlier is None or not Path(earlier).is_dir():
-        return
-    if _LOGGER_VERSION.sub("", str(earlier)) == _LOGGER_VERSION.sub("", str(callback.dirpath)):
-        callback.dirpath = earlier

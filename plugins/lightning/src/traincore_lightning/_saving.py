@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from traincore import Run, Snapshot, join_name
+from traincore_lightning._checkpoint_files import model_checkpoints
 from traincore_lightning._compat import save_intervals
 
 _VALIDATION_NAME = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])", re.IGNORECASE)
@@ -28,11 +29,10 @@ def adopt_checkpoint_settings(run: Run, trainer: Trainer) -> str | None:
     fields = dataclasses.fields(plugin)
     unset = {field.name for field in fields if getattr(plugin, field.name) == field.default}
     options: dict[str, Any] = {}
-    for callback in reversed(trainer.checkpoint_callbacks):  # the first wins, as in Lightning
-        if isinstance(callback, ModelCheckpoint):
-            options |= _intervals_of(callback)
-            if "monitor" in unset:
-                options |= _retention_of(callback, validates=trainer.enable_validation)
+    for callback in reversed(model_checkpoints(trainer)):  # the first wins, as in Lightning
+        options |= _intervals_of(callback)
+        if "monitor" in unset:
+            options |= _retention_of(callback, validates=trainer.enable_validation)
     options = {name: value for name, value in options.items() if name in unset}
     for name, value in options.items():
         setattr(plugin, name, value)

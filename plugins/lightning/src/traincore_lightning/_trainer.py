@@ -1,5 +1,6 @@
 """The `Trainer` that a script imports in place of Lightning's."""
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from traincore import Outcome, Run
 from traincore_lightning import _checks as checks
 from traincore_lightning._compat import TrainerWithFitContext, check_private_names, is_trial
 from traincore_lightning._fit import Fit
+from traincore_lightning._rehearsal import redirect_if_rehearsed
 
 _DEFAULT_FOLDER = "lightning_logs/traincore"
 
@@ -31,11 +33,14 @@ class Trainer(TrainerWithFitContext):
             callbacks = arguments.get("callbacks")
             callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
             arguments["enable_progress_bar"] = any(isinstance(it, ProgressBar) for it in callbacks)
+        root = os.fspath(arguments.get("default_root_dir") or "")
+        if root and "://" not in root:  # so that Lightning's paths begin as the run's folder does
+            arguments["default_root_dir"] = Path(root).expanduser().resolve()
         super().__init__(**arguments)
         check_private_names(self)
         checks.check_trainer(self)
-        folder = Path(self.default_root_dir).absolute()
-        is_chosen = arguments.get("default_root_dir") or folder != Path.cwd()
+        folder = Path(self.default_root_dir)
+        is_chosen = root or folder != Path.cwd()
         self._run_arguments.setdefault("folder", folder if is_chosen else folder / _DEFAULT_FOLDER)
         self._fit: Fit | None = None
         self.outcome: Outcome | None = None
@@ -51,11 +56,11 @@ class Trainer(TrainerWithFitContext):
         checks.check_module(model)
         super().fit(model, *args, **kwargs)
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, filepath: str | Path, *args: Any, **kwargs: Any) -> None:
         """As Lightning's. The run saves too, so that its checkpoint knows of this file."""
-        super().save_checkpoint(*args, **kwargs)
+        super().save_checkpoint(filepath, *args, **kwargs)
         if self._fit is not None:
-            self._fit.note_lightning_checkpoint()
+            self._fit.note_lightning_checkpoint(filepath)
 
     @contextmanager
     def _around_fit(self) -> Iterator[None]:
@@ -63,6 +68,7 @@ class Trainer(TrainerWithFitContext):
             yield
             return
         checks.check_callbacks(self)
+        redirect_if_rehearsed(self, self._run_arguments)
         self._fit = fit = Fit(self, self._run_arguments)
         try:
             with warnings.catch_warnings(), fit.installed():
