@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from traincore._state.optimizers import wrapping_chain
@@ -38,7 +39,9 @@ def counts_of(setter: Any) -> dict[str, Any]:
 
 
 def has_scheduler_interface(thing: object) -> bool:
-    return all(hasattr(type(thing), name) for name in ("step", "state_dict", "load_state_dict"))
+    """A wrapper that poses as its optimizer, as Lightning's does, has the same methods."""
+    kind, methods = type(thing), ("step", "state_dict", "load_state_dict")
+    return not issubclass(kind, Optimizer) and all(hasattr(kind, name) for name in methods)
 
 
 def _is_rate_setter(thing: object) -> bool:
