@@ -4,6 +4,7 @@ import math
 import os
 import random
 import signal
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -180,6 +181,31 @@ def train_and_reload(folder, **job):
     else:
         reloaded = GPT2LMHeadModel.from_pretrained(folder)
     return weights(trainer.model), weights(reloaded)
+
+
+def train_with_other_evaluations(folder, **job):
+    trainer = make_trainer(folder, metric_for_best_model="long_loss", **job)
+    trainer.eval_dataset = {"short": Tokens(2), "long": Tokens(20)}
+
+    class Evaluating(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                for prefix in ("test", "train"):
+                    trainer.evaluate(Tokens(2), metric_key_prefix=prefix)
+                trainer.log({"eval_own": 1.0})
+
+    trainer.add_callback(Evaluating)
+    trainer.train()
+
+
+def train_twice(folder, **job):
+    """As in a notebook: Ctrl-C, and then `train` again on the same objects."""
+    trainer = make_trainer(folder, at=("on_step_end", 7, signal.SIGINT), **job)
+    with suppress(KeyboardInterrupt):
+        trainer.train()
+    stopped_at = trainer.state.global_step
+    trainer.train()
+    return stopped_at, weights(trainer.model)
 
 
 def run_lora_example(*arguments, stock=False, kill_at=None):

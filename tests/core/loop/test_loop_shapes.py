@@ -308,3 +308,16 @@ def test_a_pass_left_for_a_stop_that_came_between_steps_stays_unfinished(tmp_pat
         return seen
 
     assert (train(stop_after=1), train()) == ([0, 1], [2, 3])
+
+
+def test_an_evaluations_marked_batches_reach_the_hooks(tmp_path):
+    seen = []
+    with Run(tmp_path, plugins=[]) as run:
+        run.on("batch_end")(lambda batch: seen.append((run.phase, run.batch, batch)))
+        with run.evaluation("test"):
+            for batch in "ab":
+                with run.evaluation_batch(batch):
+                    pass
+        with pytest.raises(ConfigError, match="must stand inside"):
+            run.evaluation_batch()
+    assert seen == [("test", 0, "a"), ("test", 1, "b")]

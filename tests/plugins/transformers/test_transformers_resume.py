@@ -142,6 +142,11 @@ def test_a_finished_run_trains_on_when_it_is_asked_for_more_steps(tmp_path):
     )
 
 
+def test_the_same_trainer_goes_on_after_ctrl_c(tmp_path):
+    stock = run_job("train", tmp_path / "stock", stock=True).result
+    assert result(run_job("train_twice", tmp_path / "run")) == (7, stock["weights"])
+
+
 def test_a_resume_that_differs_says_so(tmp_path):
     run_job("train", tmp_path, at=MID_EPOCH)
     assert "traincore:" in run_job("train", tmp_path, data_seed=1).output

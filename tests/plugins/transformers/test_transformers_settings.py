@@ -3,6 +3,9 @@
 import csv
 import shutil
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -94,10 +97,37 @@ def test_plugins_work_and_another_machine_resumes_from_the_mirror(tmp_path):
     assert [(int(row["step"]), float(row["loss"])) for row in rows] == in_logs(stock, "loss")
 
 
+def test_check_resume_finds_it_exact(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    script = (
+        "from support.transformers_jobs import train; train('run', metric_for_best_model='loss')"
+    )
+    check = [sys.executable, "-m", "traincore", "check-resume", "--evaluation-batches", "1", "--"]
+    done = subprocess.run(
+        [*check, sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("killed") == 3
+    assert "warned" not in done.stdout
+    assert not (tmp_path / "run/run.json").exists()
+
+
+def test_other_evaluations_get_their_own_names(tmp_path):
+    train(tmp_path, "train_with_other_evaluations", max_steps=3)
+    records = [(r.step, r.phase, sorted(r.values)) for r in traincore.history(tmp_path)]
+    assert records[:4] == [
+        (2, "test", ["loss"]),
+        (2, "train_set", ["loss"]),
+        (2, "eval", ["own"]),
+        (3, "val", ["long_loss", "short_loss"]),
+    ]
+
+
 def test_the_runs_arguments_are_passed_on(tmp_path):
-    plugins = ["csv", {"checkpoint": {"keep_every_steps": 7}}]
+    plugins = ["monitor", {"checkpoint": {"keep_every_steps": 7}}]
     given = {"plugins": plugins, "hparams": {"a": 1}, "state": {"totals": {"b": 2}}}
-    train(tmp_path, traincore=given, save_total_limit=1)
+    train(tmp_path, traincore=given, save_total_limit=1, logging_steps=500)
     assert saved_steps(tmp_path) == [7, 14, 15]
     loaded = traincore.load(tmp_path)
     assert (loaded.hparams, loaded.state["totals"]) == ({"a": 1}, {"b": 2})
@@ -122,6 +152,9 @@ def test_what_cannot_be_kept_is_refused_before_anything_is_written(tmp_path):
         "make_trainer(folder, traincore={'folder': 'x'})": "folder is output_dir",
         train_with("traincore['plugins'] = 'csv'"): "plugins= is a str",
         train_with("traincore['state'] = {'model': {}}"): "saves itself",
+        "make_trainer(folder, load_best_model_at_end=True, traincore={'plugins': []}).train()": (
+            "needs checkpoints"
+        ),
         "trainer.train(resume_from_checkpoint=True)": "has no checkpoint",
         "del transformers.Trainer._run_epoch; make_trainer(folder)": "no Trainer._run_epoch",
     }

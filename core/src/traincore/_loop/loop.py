@@ -162,6 +162,17 @@ class Loop:
                 current.done += 1
 
     @contextmanager
+    def evaluation_batch(self, batch: object) -> Iterator[None]:
+        """One batch of the open evaluation, in a loop that the user owns."""
+        current = self.position.current
+        current.batch = current.done
+        self.hooks.on_batch_start(batch)
+        yield
+        self.hooks.on_batch_end(batch)
+        self.outputs.clear()
+        current.done += 1
+
+    @contextmanager
     def evaluation(
         self, name: str, length: int | None, local: bool, on_break: Callable[[], object]
     ) -> Iterator[tuple[Pass, OpenLoop]]:

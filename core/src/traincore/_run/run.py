@@ -251,6 +251,12 @@ class Run:
         with self._loop().evaluation(name, None, local, on_break=lambda: None):
             yield
 
+    def evaluation_batch(self, batch: object = None) -> AbstractContextManager[None]:
+        """Mark one batch inside `run.evaluation`, for progress bars and the batch hooks."""
+        if not is_evaluation(self.phase):
+            raise ConfigError("run.evaluation_batch must stand inside `with run.evaluation():`.")
+        return self._loop().evaluation_batch(batch)
+
     @overload
     def add_loader(
         self, name: str, loader: Iterable[T], *, cycle: Literal[True], replace: bool = False

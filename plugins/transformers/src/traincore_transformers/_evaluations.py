@@ -1,7 +1,6 @@
 """The Trainer's evaluations as evaluation passes of the run."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from transformers import TrainerCallback
@@ -10,55 +9,39 @@ from traincore import Run
 from traincore_transformers._logs import evaluation_name, loggable
 
 
-@dataclass
-class OpenEvaluation:
-    """Collects an evaluation's values, and is its loader: it gives `None` until it is over.
-
-    The Trainer computes its metrics after its last batch, so its own loader would end too soon.
-    """
-
-    prefix: str
-    values: dict[str, object] = field(default_factory=dict)
-    is_over: bool = False
-
-    def __iter__(self) -> Iterator[None]:
-        while not self.is_over:
-            yield None
-
-
 class Evaluations(TrainerCallback):
     """Makes one record of each evaluation, and tells the run of each batch, to show progress."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._open: OpenEvaluation | None = None
-        self._batches: Iterator[None] = iter(())
+        self._open: tuple[str, dict[str, object]] | None = None
+        """The open evaluation's prefix, and its values so far."""
         self._persistent_loaders: dict[str, tuple[Any, Any]] = {}
 
     def record(self, prefix: str, evaluate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Record what the function logs and returns. Nested calls join that record."""
         if self._open is not None:
             return evaluate()
-        evaluation = self._open = OpenEvaluation(f"{prefix}_")
-        try:
-            self._batches = self._run.evaluate(evaluation, evaluation_name(prefix))
-            next(self._batches)
-            self.take(metrics := evaluate())
-            self._run.log(evaluation.values)
-            evaluation.is_over = True
-            next(self._batches, None)
-        finally:
-            self._open, self._batches = None, iter(())
+        values: dict[str, object] = {}
+        with self._run.evaluation(evaluation_name(prefix)):
+            self._open = f"{prefix}_", values
+            try:
+                self.take(metrics := evaluate())
+            finally:
+                self._open = None
+            self._run.log(values)
         return metrics
 
     def take(self, logs: Mapping[str, object]) -> dict[str, object]:
         """Keep the values that belong to an evaluation, and return the others."""
         if self._open is not None:
-            self._open.values |= loggable(logs, self._open.prefix)
+            prefix, values = self._open
+            values |= loggable(logs, prefix)
             return {}
         values = loggable(logs)
         if own := {name: values.pop(name) for name in list(values) if name.startswith("eval_")}:
-            self.record("eval", lambda: own)  # a callback has evaluated without the Trainer
+            with self._run.evaluation("eval"):  # not `val`, where plugins expect their metric
+                self._run.log(loggable(own, "eval_"))
         return values
 
     def loader(self, name: str, loader: Any) -> Any:
@@ -72,4 +55,6 @@ class Evaluations(TrainerCallback):
         return added if known is loader else loader
 
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
-        next(self._batches, None)
+        if self._open is not None:
+            with self._run.evaluation_batch():
+                pass

@@ -58,6 +58,8 @@ class TraincoreMixin(PrivateOverrides):
             )
         check_settings(self)
         given = {"resume": resume_argument(resume_from_checkpoint), **checked(self.traincore)}
+        if self._training.has_saved_own_optimizer():
+            self.optimizer = None  # or the run would take its used rates for new settings
         self._training = Training(self, given)
         with self._training:
             return super().train(None, None, *args, **kwargs)

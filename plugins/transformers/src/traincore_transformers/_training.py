@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from transformers import ProgressCallback, Trainer
@@ -28,6 +29,7 @@ class Training(ExitStack):
         """Values that replace the Trainer's own in its next logs."""
         self._trainer = trainer
         self._given = given
+        self._makes_optimizer = getattr(trainer, "optimizer", None) is None
 
     def open(
         self, loader: Any, epochs: int, steps_per_epoch: int | None, attributes: Iterable[str]
@@ -41,12 +43,21 @@ class Training(ExitStack):
             # The last epoch stays unfinished, so that a later start can be asked for more steps.
             limit = arguments.get("max_steps")
             arguments["max_steps"] = last_step if limit is None else min(limit, last_step)
-        self.run = self.enter_context(Run(**arguments))
+        run = Run(**arguments)
+        self._check_plugins(run)
+        self.run = self.enter_context(run)
         self.loop = TrainerLoop(trainer, self.run, loader, epochs, steps_per_epoch)
         self.evaluations = Evaluations(self.run)
         self._arrange_callbacks()
         self.is_open = True
         self.callback(setattr, self, "is_open", False)
+
+    def has_saved_own_optimizer(self) -> bool:
+        """Whether this call made the optimizer, and the next call will restore it."""
+        if not (self._makes_optimizer and hasattr(self, "loop")):
+            return False
+        folder = Path(self._trainer.args.output_dir).expanduser().absolute()
+        return folder == self.run.folder and bool(self.run.checkpoints())
 
     def find_best_checkpoint(self) -> None:
         """Set `best_model_checkpoint`, which the Trainer loads for `load_best_model_at_end`."""
@@ -61,14 +72,28 @@ class Training(ExitStack):
         if is_lost and trainer.args.load_best_model_at_end:
             traincore.warn(
                 f"the best model, of step {state.best_global_step}, is in none of this run's "
-                "checkpoints, so the last weights stay. Keep the checkpoint plugin on, and leave "
-                "its options monitor and keep_best to the Trainer."
+                "checkpoints, so the last weights stay. Leave the checkpoint plugin's options "
+                "monitor and keep_best to the Trainer."
             )
 
     def load_best_model(self) -> None:
         trainer = self._trainer
         assert trainer.state.best_model_checkpoint is not None
         traincore.load(trainer.state.best_model_checkpoint, {"model": trainer.model_wrapped})
+
+    def _check_plugins(self, run: Run) -> None:
+        args = self._trainer.args
+        has_store = run.plugin_manager.hook.save_checkpoint.get_hookimpls()
+        if args.load_best_model_at_end and not has_store:
+            raise ConfigError(
+                "load_best_model_at_end needs checkpoints, but no plugin stores them. Add "
+                "'checkpoint' to the plugins in traincore=, or use extra_plugins."
+            )
+        # The Trainer filters NaN out of its loss, and may log none for whole epochs, of which the
+        # monitor would warn. The monitor still checks the weights.
+        monitor = run.plugins.get("monitor")
+        if args.logging_nan_inf_filter and getattr(monitor, "losses", None) == ("loss",):
+            monitor.losses = ()  # type: ignore[union-attr]
 
     def _state(self, attributes: Iterable[str], users: Mapping[str, object]) -> dict[str, object]:
         trainer = self._trainer
