@@ -18,9 +18,9 @@ def main(epochs=8, size=1000):
     spent, figures = [], defaultdict(list)
 
     def timed(method):
-        def call(*arguments):
+        def call(*arguments, **named):
             start = time.perf_counter()
-            method(*arguments)
+            method(*arguments, **named)
             spent.append(time.perf_counter() - start)
 
         return call

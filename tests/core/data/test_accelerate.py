@@ -6,6 +6,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState
 from torch.utils.data import DataLoader
 
+import traincore
 from support.loader_jobs import accelerated_histories
 from support.ranks import results, run_ranks
 from support.resuming import (
@@ -85,7 +86,7 @@ def test_gradients_are_synced_at_the_same_batches(tmp_path, caplog):
     assert_exact_everywhere(tmp_path, script, caplog, like_plain_loop=False)
 
 
-def test_a_checkpoint_between_two_syncs_is_exact_or_told_of(tmp_path, caplog):
+def test_a_save_that_is_due_between_two_syncs_waits_for_the_second(tmp_path, caplog):
     def script(run):
         own = accelerator(accumulate=2)
         for _ in run.train(own.prepare(DataLoader(range(6)))):
@@ -93,10 +94,21 @@ def test_a_checkpoint_between_two_syncs_is_exact_or_told_of(tmp_path, caplog):
                 run.log({"synced": own.sync_gradients})
 
     unbroken = history_after(tmp_path / "unbroken", script)
-    assert history_after(tmp_path / "after a sync", script, 2) == unbroken
+    assert history_after(tmp_path / "cut", script, 1) == unbroken
     assert not warnings_in(caplog)
-    is_exact = history_after(tmp_path / "before a sync", script, 3) == unbroken
-    assert is_exact != any("as accumulate=" in warning for warning in warnings_in(caplog))
+    with traincore.Run(tmp_path / "all", plugins={"checkpoint": {"every_steps": 3}}) as run:
+        script(run)
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [4, 6]
+
+
+def test_a_last_step_between_two_syncs_is_saved_and_its_resume_is_told(tmp_path, caplog):
+    for max_steps in (3, None):
+        with traincore.Run(tmp_path, plugins=["checkpoint"], max_steps=max_steps) as run:
+            own = accelerator(accumulate=2)
+            for _ in run.train(own.prepare(DataLoader(range(6)))):
+                with own.accumulate():
+                    pass
+    assert ["as accumulate=" in warning for warning in warnings_in(caplog)] == [True]
 
 
 def test_two_processes(tmp_path):

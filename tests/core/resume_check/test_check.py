@@ -15,6 +15,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 import traincore
 from support.ranks import results, run_ranks
@@ -126,6 +127,17 @@ def test_another_accumulate_at_an_epochs_end_is_named(tmp_path):
     start(tmp_path, script(1), crash_at=8, every=1000)
     [warning] = start(tmp_path, script(2)).warnings
     assert "accumulates 2 batch(es), not 1" in warning
+
+
+def test_a_cause_that_was_named_gets_no_second_warning(tmp_path):
+    def smaller(run, parts):
+        parts.loader = DataLoader(parts.loader.dataset, 2, shuffle=True)
+        plain(run, parts)
+
+    start(tmp_path, plain, crash_at=11)
+    resumed = start(tmp_path, smaller)
+    assert ["batch_size was 4" in warning for warning in resumed.warnings] == [True]
+    assert resumed.outcome.resume_check == "differs"
 
 
 @dataclass

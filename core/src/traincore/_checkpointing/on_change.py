@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from traincore._changes.detection import Change, SettingChanges
+from traincore._changes.merging import differences, is_number, plain
+from traincore._changes.settings import GROUPS
 from traincore._folder.hparams import flatten_hparams, hparam_changes
 from traincore._ranks.base import SingleProcess
-from traincore._state.changes import Change, SettingChanges
-from traincore._state.merging import differences, is_number, plain
-from traincore._state.settings import GROUPS
 from traincore._types.checkpoints import Snapshot
 from traincore._types.errors import ConfigError
 from traincore._utils.messages import logger, redact, warn

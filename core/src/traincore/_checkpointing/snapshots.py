@@ -9,12 +9,12 @@ from traincore._checkpointing.step_watch import StepWatch
 from traincore._ranks.base import SingleProcess
 from traincore._ranks.parts import own_parts
 from traincore._sinks.dispatcher import RecordDispatcher
-from traincore._state import gradients
 from traincore._state.checksums import checksum
-from traincore._state.gradients import Gradients
 from traincore._state.registry import StateRegistry
 from traincore._state.trees import copy_tree
 from traincore._types.checkpoints import Snapshot
+from traincore._unsaved import gradients
+from traincore._unsaved.gradients import Gradients
 
 INTERNAL_VERSION = 1
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from traincore._state import gradients
-from traincore._state.gradient_watch import GradientWatch
-from traincore._state.unsaved import UnsavedState
 from traincore._types.position import Position
+from traincore._unsaved import gradients
+from traincore._unsaved.gradient_watch import GradientWatch
+from traincore._unsaved.left_out import UnsavedState
 from traincore._utils.messages import describe, warn
 
 _STEPS_OF_GRADIENTS = 4

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_COMPILED = "_orig_mod"  # recognises torch.compile's wrapper without importing it
+COMPILED = "_orig_mod"  # recognises torch.compile's wrapper without importing it
 _SHARDED = "_fsdp_wrapped_module"  # recognises the first FSDP, whose attributes are not state
 _ANY_MODE = {"training": None}
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -18,7 +18,7 @@ def wrapped_name(module: nn.Module) -> str | None:
     """For a data-parallel or compiled wrapper, the name of the child that it wraps."""
     if isinstance(module, _PARALLEL):
         return "module"
-    return _COMPILED if _COMPILED in module._modules else None
+    return COMPILED if COMPILED in module._modules else None
 
 
 def children(module: nn.Module) -> Collection[tuple[str, nn.Module | None]]:

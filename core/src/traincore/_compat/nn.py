@@ -2,13 +2,15 @@
 
 from torch import nn
 
+from traincore._compat.modules import COMPILED
+
 
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped to make this one, or None if it is no such wrapper.
 
     The wrapper's class is not imported, because importing it takes seconds.
     """
-    return dict(module.named_children()).get("_orig_mod")
+    return dict(module.named_children()).get(COMPILED)
 
 
 def is_loss_module(thing: object) -> bool:

@@ -21,7 +21,7 @@ from traincore._data.states import (
     ValueState,
     WorkersState,
 )
-from traincore._data.values import Value, values_in
+from traincore._data.values import LoaderValue, values_in
 from traincore._state.entries import has_state_dict
 
 STATE_DICT = "loader.state_dict()"
@@ -83,7 +83,7 @@ class LoaderContents:
         values: dict[str, LoaderState] = {}
         own = [each for each in self.own_generators if id(each) not in self._kept]
         for index, generator in enumerate(own):
-            values[f"generator/{index}"] = TorchGeneratorState(Value(generator))
+            values[f"generator/{index}"] = TorchGeneratorState(LoaderValue(generator))
         # The paths below which a `state_dict` is responsible, and below which an iterator is open.
         saved_elsewhere: tuple[str, ...] = ()
         opened: tuple[str, ...] = ()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from traincore._compat import dataloader
 from traincore._compat.dataloader import ResumableIterator
 from traincore._compat.streaming import is_streaming_dataset
-from traincore._data.values import Value
+from traincore._data.values import LoaderValue
 from traincore._data.workers import WorkerValues, watching_workers, workers_may_have_changed
 from traincore._state import generators
 from traincore._state.entries import has_state_dict
@@ -67,7 +67,7 @@ class LoaderState:
 class ValueState(LoaderState):
     """A generator or an epoch counter."""
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: LoaderValue) -> None:
         super().__init__(value.owner)
         self._name = value.name
 
@@ -80,10 +80,10 @@ class ValueState(LoaderState):
         return is_value and self.owner() is other.owner()
 
     def capture(self) -> Any:
-        return Value(self.owner(), self._name).get()
+        return LoaderValue(self.owner(), self._name).get()
 
     def restore(self, saved: Any) -> None:
-        Value(self.owner(), self._name).set(saved)
+        LoaderValue(self.owner(), self._name).set(saved)
 
     def version(self) -> object:
         return self.capture()
@@ -98,7 +98,7 @@ class ValueState(LoaderState):
 class TorchGeneratorState(ValueState):
     """A `torch.Generator`, which remembers its seed, so seeding can be told from drawing."""
 
-    def __init__(self, value: Value, *, is_in_use: bool = False) -> None:
+    def __init__(self, value: LoaderValue, *, is_in_use: bool = False) -> None:
         super().__init__(value)
         self.owner = lambda: value.owner  # a loader that is made anew may be given it again
         self._is_in_use = is_in_use

@@ -18,7 +18,7 @@ _COUNTER_NAMES = ("epoch", "_epoch", "iteration", "_num_iter_calls")
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class LoaderValue:
     """A generator, or with `name`, an integer attribute."""
 
     owner: Any
@@ -34,16 +34,16 @@ class Value:
             generators.set_state(self.owner, state)
 
 
-def values_in(path: str, thing: object) -> Iterator[tuple[str, Value]]:
+def values_in(path: str, thing: object) -> Iterator[tuple[str, LoaderValue]]:
     """The thing itself if it is a private generator, or else its epoch counters, by path."""
     if issubclass(type(thing), GENERATOR_TYPES):
         if not _is_global(thing) and not isinstance(thing, random.SystemRandom):
-            yield path, Value(thing)
+            yield path, LoaderValue(thing)
         return
     found = attributes(thing)
     for name in _COUNTER_NAMES:
         if type(found.get(name)) is int:
-            yield f"{path}.{name}", Value(thing, name)
+            yield f"{path}.{name}", LoaderValue(thing, name)
 
 
 def _is_global(generator: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from traincore._data import traversal
-from traincore._data.values import Value, values_in
+from traincore._data.values import LoaderValue, values_in
 from traincore._state import generators
 
 _flags: weakref.WeakKeyDictionary[DataLoader[Any], Any] = weakref.WeakKeyDictionary()
@@ -47,7 +47,7 @@ class WorkerValues:
         own = {path: value.get() for path, value in self._values.items()}
         return generators.capture(generators.host_generators()) | own
 
-    def _find(self) -> dict[str, Value]:
+    def _find(self) -> dict[str, LoaderValue]:
         worker = get_worker_info()
         assert worker is not None
         roots = [("loader.dataset", worker.dataset), ("loader.collate_fn", self._collate)]

@@ -6,8 +6,8 @@ from dataclasses import replace
 from traincore._checkpointing.resume_point import ResumePoint
 from traincore._loop.requests import Requests
 from traincore._metrics.recorder import Recorder
-from traincore._state import gradients
 from traincore._state.registry import StateRegistry
+from traincore._unsaved import gradients
 from traincore._utils.messages import warn
 from traincore._values.draft import Draft
 

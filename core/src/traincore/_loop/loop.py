@@ -138,8 +138,10 @@ class Loop:
                 recorder.end_step()
                 position.finished_step = position.step
                 if position.step >= resume_check.next_step:
-                    resume_check.end_step()
+                    resume_check.end_step(is_warned=self.loaders.has_warned)
                 if requests.due or position.step >= boundaries.always_from:
+                    if self._is_between_syncs():
+                        continue
                     boundaries.cross(self._capture, ends_epoch=False)
                     if boundaries.halted:
                         break
@@ -258,6 +260,11 @@ class Loop:
             metrics=dict(self.recorder.metrics),
             saved=saved,
         )
+
+    def _is_between_syncs(self) -> bool:
+        """Whether requests must wait for Accelerate to end a group of accumulated batches."""
+        is_last = self.position.step == self.boundaries.max_steps
+        return not is_last and self._training is not None and self._training[1].is_between_syncs()
 
     def _before_training(self, level: Level) -> None:
         self.nesting.end_frames_from(level)

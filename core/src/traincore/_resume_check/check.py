@@ -37,7 +37,7 @@ class ResumeCheck:
         self._sampler = WeightSampler(registry.state)
         self._saved_at: int | None = None
         self._redone: set[int] = set()
-        self._needs_start = self._has_failed = False
+        self._needs_start = self._has_failed = self._is_warned = False
         self._batch: dict[str, Any] = {}
         self._waiting: deque[tuple[Fingerprint, WeightSample, bool]] = deque()
         ranks.listen("fingerprint", lambda _, message: self._deliver(*message))
@@ -66,7 +66,9 @@ class ResumeCheck:
             with self._never_failing():
                 self._batch = {"batch": batch_checksum(batch), "group_size": group_size}
 
-    def end_step(self) -> None:
+    def end_step(self, *, is_warned: bool) -> None:
+        """`is_warned` tells that the user has already heard why this resume may not be exact."""
+        self._is_warned = is_warned
         with self._never_failing():
             if self._is_due(self._position.step):
                 self._take(is_start=False)
@@ -110,19 +112,20 @@ class ResumeCheck:
         while self._waiting and (wait or self._waiting[0][1].is_ready()):
             fingerprint, sample, is_start = self._waiting.popleft()
             fingerprint.add_weights(sample)
-            message = fingerprint, is_start, not self._registry.unrestored
+            is_warned = bool(self._registry.unrestored) if is_start else self._is_warned
+            message = fingerprint, is_start, is_warned
             if self._verifier is None:
                 self._ranks.post("fingerprint", message, to_all=False)
             else:
                 self._deliver(*message)
 
-    def _deliver(self, fingerprint: Fingerprint, is_start: bool, is_restored: bool) -> None:
+    def _deliver(self, fingerprint: Fingerprint, is_start: bool, is_warned: bool) -> None:
         assert self._verifier is not None
         with self._never_failing():
             if is_start:
-                self._verifier.start(fingerprint, is_restored)
+                self._verifier.start(fingerprint, is_restored=not is_warned)
             else:
-                self._verifier.add(fingerprint)
+                self._verifier.add(fingerprint, is_warned=is_warned)
 
     @contextmanager
     def _never_failing(self) -> Iterator[None]:

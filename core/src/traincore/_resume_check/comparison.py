@@ -43,7 +43,7 @@ _ADVICE = {
 }
 
 
-class Difference(NamedTuple):
+class StepDifference(NamedTuple):
     """The first thing that differs in a step."""
 
     step: int
@@ -67,14 +67,14 @@ class RankComparison:
     start: Fingerprint
     """Taken at the checkpoint's position, to tell how far the weights have moved since."""
     has_rounding: bool = False
-    suspect: Difference | None = None
+    suspect: StepDifference | None = None
     """A difference that the weights have neither confirmed nor cleared."""
 
     def __post_init__(self) -> None:
         self._harmless: set[str] = set()
         self._previous = self.start
 
-    def compare(self, before: Fingerprint, now: Fingerprint) -> Difference | None:
+    def compare(self, before: Fingerprint, now: Fingerprint) -> StepDifference | None:
         """Return the difference that makes the resume inexact, if this step shows one."""
         weights = self._weight_difference(before, now)
         previous, self._previous = self._previous, now
@@ -97,7 +97,7 @@ class RankComparison:
     def _can_judge(self, now: Fingerprint) -> bool:
         return not self.has_rounding or now.step - self.start.step <= _STEPS_JUDGED
 
-    def _weight_difference(self, before: Fingerprint, now: Fingerprint) -> Difference | None:
+    def _weight_difference(self, before: Fingerprint, now: Fingerprint) -> StepDifference | None:
         if not (names := _differing(before.weights, now.weights)):
             return None
         is_rounding = self._is_rounding(before, now)
@@ -107,8 +107,8 @@ class RankComparison:
                 return None
         elif is_rounding and self._is_within_few_ulps(before, now, names):
             what = f"the data are the same, but the weights differ by rounding ({names[0]})"
-            return Difference(now.step, now.rank, "rounding", what)
-        return Difference(now.step, now.rank, "weights", f"the weights differ ({names[0]})")
+            return StepDifference(now.step, now.rank, "rounding", what)
+        return StepDifference(now.step, now.rank, "weights", f"the weights differ ({names[0]})")
 
     def _is_rounding(self, before: Fingerprint, now: Fingerprint) -> bool:
         """Whether most elements that moved are close, for how far they moved.
@@ -133,7 +133,7 @@ class RankComparison:
             return bool(abs(new - old).max() <= 8 * now.epsilon * abs(old).max())
 
 
-def _input_differences(before: Fingerprint, now: Fingerprint) -> dict[str, Difference]:
+def _input_differences(before: Fingerprint, now: Fingerprint) -> dict[str, StepDifference]:
     """What differs besides the weights, in the order in which a step uses it."""
     found: dict[str, tuple[str, str]] = {}
     if before.group_size != now.group_size:
@@ -146,7 +146,7 @@ def _input_differences(before: Fingerprint, now: Fingerprint) -> dict[str, Diffe
         found["rates"] = "rates", what
     for name in _differing(before.generators, now.generators):
         found[name] = "generators", f"the state of the random generator {name!r} differs"
-    return {key: Difference(now.step, now.rank, *each) for key, each in found.items()}
+    return {key: StepDifference(now.step, now.rank, *each) for key, each in found.items()}
 
 
 def _shared(before: Fingerprint, now: Fingerprint) -> list[str]:

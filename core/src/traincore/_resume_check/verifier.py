@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from traincore._resume_check.comparison import Difference, RankComparison
+from traincore._resume_check.comparison import RankComparison, StepDifference
 from traincore._resume_check.fingerprints import Fingerprint, FingerprintFile
 from traincore._utils.messages import warn
 
@@ -32,6 +32,7 @@ class Verifier:
         self._expected: dict[tuple[int, int], Fingerprint] = {}
         self._comparisons: dict[int, RankComparison] = {}
         self._steps: set[int] = set()
+        self._is_warned = False
 
     def expect(self, attempt: int | None, after_step: int) -> list[int]:
         """Begin to check a resume against this attempt, if any. Returns the steps to compare.
@@ -54,15 +55,17 @@ class Verifier:
             if not self._verdict.is_final:
                 self._conclude("unchecked")
 
-    def start(self, fingerprint: Fingerprint, is_restored: bool) -> None:
+    def start(self, fingerprint: Fingerprint, *, is_restored: bool) -> None:
         """Take a rank's fingerprint at the checkpoint's position."""
         with self._lock:
             self._comparisons[fingerprint.rank] = RankComparison(fingerprint)
             if not is_restored and not self._verdict.is_final:  # the read-back has warned
                 self._conclude("differs")
 
-    def add(self, fingerprint: Fingerprint) -> None:
+    def add(self, fingerprint: Fingerprint, *, is_warned: bool) -> None:
+        """Store and compare a step. After another warning, a difference needs none of its own."""
         with self._lock:
+            self._is_warned |= is_warned
             self._file.append(fingerprint)
             before = self._expected.pop((fingerprint.step, fingerprint.rank), None)
             if before is None or self._verdict.is_final:
@@ -86,7 +89,7 @@ class Verifier:
             if not self._verdict.is_final:
                 self._conclude_from_suspects()
 
-    def _suspects(self) -> list[Difference]:
+    def _suspects(self) -> list[StepDifference]:
         return sorted(each.suspect for each in self._comparisons.values() if each.suspect)
 
     def _conclude_from_suspects(self) -> None:
@@ -95,8 +98,8 @@ class Verifier:
         else:
             self._conclude("verified" if self._steps else "unchecked")
 
-    def _conclude(self, result: str, difference: Difference | None = None) -> None:
-        if difference is not None:
+    def _conclude(self, result: str, difference: StepDifference | None = None) -> None:
+        if difference is not None and not self._is_warned:
             where = f" on rank {difference.rank}" if difference.rank else ""
             warn(
                 f"this resume is not exact. Step {difference.step} also ran before the restart, "

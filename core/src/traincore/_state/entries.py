@@ -20,7 +20,8 @@ from traincore._state import (
     tensor_flags,
 )
 from traincore._state.generators import GENERATOR_TYPES
-from traincore._state.trees import InPlace, copy_tree, devices_in
+from traincore._state.in_place import InPlace
+from traincore._state.trees import copy_tree, devices_in
 from traincore._state.views import named_tensors as named_tensors
 from traincore._state.views import view_of
 from traincore._types.errors import StateError

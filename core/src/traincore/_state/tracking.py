@@ -14,7 +14,7 @@ from traincore._state import (
     pruning,
     schedulers,
 )
-from traincore._state.attributes import AttributeTracker
+from traincore._state.module_attributes.tracker import AttributeTracker
 from traincore._state.tensor_flags import FlagTracker, set_flags
 from traincore._state.views import EntryView, view_of
 

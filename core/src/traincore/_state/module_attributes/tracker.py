@@ -16,9 +16,9 @@ from torch.nn.parameter import is_lazy
 
 from traincore._compat import metrics as compat_metrics
 from traincore._compat import modules as compat
-from traincore._state import attribute_values as values
-from traincore._state.attribute_budget import AttributeChange, mark_unsaved
-from traincore._state.attribute_values import ABSENT, Observed
+from traincore._state.module_attributes import values
+from traincore._state.module_attributes.budget import AttributeChange, mark_unsaved
+from traincore._state.module_attributes.values import ABSENT, Observed
 from traincore._state.modules import Layers, parameters_in
 from traincore._state.trees import copy_tree, devices_in
 

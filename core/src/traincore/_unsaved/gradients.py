@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from traincore._state.gradient_watch import GradientWatch, has_nonzero
 from traincore._state.members import Members
+from traincore._unsaved.gradient_watch import GradientWatch, has_nonzero
 
 Gradients = dict[str, torch.Tensor | None]
 """By the parameter's name. None stands for zeros: an optimizer skips a parameter that has no

@@ -10,12 +10,12 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from traincore._compat.training_marks import has_had_scheduler
-from traincore._state import optimizer_steps
 from traincore._state.members import Members, is_scheduler_of, mappings_in, parameters_of
 from traincore._state.optimizers import wrapping_chain
-from traincore._state.rate_setters import counts_of, find_rate_setters, has_scheduler_interface
 from traincore._state.trees import storage_key, tensors_in
 from traincore._types.position import Position
+from traincore._unsaved import optimizer_steps
+from traincore._unsaved.rate_setters import counts_of, find_rate_setters, has_scheduler_interface
 from traincore._utils.messages import WarnOnce
 
 _MOST_SCANS = 3

@@ -12,9 +12,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from traincore._state import entries, settings
-from traincore._state.merging import is_equal, merge, plain, with_value
-from traincore._state.settings import CODE, GROUPS
+from traincore._changes import settings
+from traincore._changes.merging import is_equal, merge, plain, with_value
+from traincore._changes.settings import CODE, GROUPS
+from traincore._state import entries
 from traincore._state.trees import copy_tree
 from traincore._types.errors import ConfigError
 from traincore._utils.messages import describe

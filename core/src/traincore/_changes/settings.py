@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from traincore._changes.merging import Path, is_equal, is_number, plain
 from traincore._state import entries
-from traincore._state.merging import Path, is_equal, is_number, plain
 
 CODE = "code"
 GROUPS = "param_groups"

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from traincore._state.attribute_values import SMALL, shape_of
+from traincore._state.module_attributes.values import SMALL, shape_of
 from traincore._state.plain_values import SCALAR_TYPES, stored_size
 from traincore._state.trees import tensors_in
 

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import traincore
 from support.ranks import results, run_ranks
+from support.scripts import assert_exact
 from traincore import Run
 
 
@@ -286,3 +287,17 @@ def test_each_rank_gets_its_own_gradients_back(kind, group, tmp_path):
     first = min((tmp_path / "cut").glob("*/step*"))
     [other] = traincore.load(first)._snapshot.internal["other_ranks"]
     assert bool(other["gradients"]) == (kind == "no_sync")
+
+
+@pytest.mark.parametrize("crash_at", [6, 11])
+def test_gradients_that_pile_up_before_their_group_is_added_are_restored(crash_at, tmp_path):
+    def script(run, parts):
+        parts.optimizer = torch.optim.SGD(parts.model[3].parameters(), 0.01, momentum=0.9)
+        run.add_state("head", parts.optimizer)
+        for epoch in run.epochs(3):
+            if epoch == 2:
+                parts.optimizer.add_param_group({"params": parts.model[0].parameters()})
+            for batch in run.train(parts.loader):
+                parts.update(run, batch)
+
+    assert_exact(tmp_path, script, crash_at)

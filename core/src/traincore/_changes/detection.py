@@ -14,10 +14,9 @@ from typing import Any
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from traincore._state import entries, settings
-from traincore._state.applying import Settings, Versions, apply
-from traincore._state.members import Members, is_scheduler_of
-from traincore._state.merging import (
+from traincore._changes import settings
+from traincore._changes.applying import Settings, Versions, apply
+from traincore._changes.merging import (
     Path,
     differences,
     is_equal,
@@ -28,7 +27,9 @@ from traincore._state.merging import (
     value_at,
     with_value,
 )
-from traincore._state.settings import CODE, GROUPS
+from traincore._changes.settings import CODE, GROUPS
+from traincore._state import entries
+from traincore._state.members import Members, is_scheduler_of
 from traincore._types.errors import StateError
 
 HparamChanges = Mapping[str, tuple[Any, Any]]
