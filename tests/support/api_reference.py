@@ -161,6 +161,8 @@ def _members_in(statements, in_constructor=False):
             yield from _members_in(node.body, in_constructor=True)
         elif _has_decorator(node, "hookimpl"):
             continue  # hooks.md describes the hook
+        elif _has_decorator(node, "overload"):
+            continue
         elif _has_decorator(node, "property"):
             declaration = f"{node.name}: {ast.unparse(node.returns)}"
             yield Member(node.name, declaration, ast.get_docstring(node) or "")

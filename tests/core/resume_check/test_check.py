@@ -77,11 +77,12 @@ def with_a_running_mean(run, parts):
     plain(run, parts, lambda run, batch: batch - mean.lerp_(batch.mean(0), 0.5))
 
 
-def with_an_unsaved_generator(run, parts):
-    own = np.random.default_rng(0)
-    for _ in run.epochs(3):
-        for batch in run.train(INPUTS[own.integers(24, size=4)] for _ in range(6)):
-            parts.update(run, batch)
+def with_a_counting_collate(run, parts):
+    count = itertools.count()
+    parts.loader = DataLoader(
+        INPUTS, 4, collate_fn=lambda rows: torch.stack(rows) + next(count) / 9
+    )
+    plain(run, parts)
 
 
 def with_a_counted_rate(run, parts):
@@ -103,7 +104,7 @@ def with_counted_draws(run, parts):
     ("script", "first"),
     [
         (with_a_running_mean, "the weights differ"),
-        (with_an_unsaved_generator, "its batch differs"),
+        (with_a_counting_collate, "its batch differs"),
         (with_a_counted_rate, "the learning rates of 'optimizer' are"),
         (with_counted_draws, "generator 'numpy'"),
     ],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from traincore_check_resume._command.comparison import Difference
+from traincore_check_resume._command.comparison import TraceDifference
 from traincore_check_resume._command.kills import MID_EPOCH, choose_kills
 from traincore_check_resume._command.report import unbroken_starts_differ
 from traincore_check_resume._command.start import Start
@@ -31,5 +31,7 @@ def test_no_usual_period_hides_a_lost_counter_from_every_kill():
 def test_on_a_gpu_the_kernels_are_blamed_only_if_the_inputs_are_the_same(batch, advice):
     point = replace(steps(1, 1)[0], is_on_cpu=False, batch="same")
     reference = Start(folders=Path(), output=Path(), follows=None, kill=None, messages=[point])
-    difference = Difference(run="", step=1, what="it differs", point=replace(point, batch=batch))
+    difference = TraceDifference(
+        run="", step=1, what="it differs", point=replace(point, batch=batch)
+    )
     assert advice in unbroken_starts_differ(difference, reference)

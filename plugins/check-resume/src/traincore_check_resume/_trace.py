@@ -25,7 +25,7 @@ class Variable(NamedTuple):
         return cls(*key.split("\0"))
 
 
-class Value(NamedTuple):
+class VariableValue(NamedTuple):
     """A summary of a variable, which is equal in two starts if the variable is."""
 
     kind: str
@@ -73,12 +73,12 @@ class Point(Message):
     is_on_cpu: bool = True
     frames: list[tuple[str, str, int]] = field(default_factory=list)
     """The file, function and line of each of the script's frames, innermost first."""
-    variables: dict[str, Value | None] = field(default_factory=dict)
+    variables: dict[str, VariableValue | None] = field(default_factory=dict)
     """The variables that changed since the previous point, or None for those that are gone.
 
     For a step or an evaluation they are taken as it begins.
     """
-    locals_after: dict[str, Value] = field(default_factory=dict)
+    locals_after: dict[str, VariableValue] = field(default_factory=dict)
     """The frames' own variables after a step's first batch, when the loop has set its targets."""
     batch: str = ""
     """A checksum of the step's first batch."""
@@ -96,7 +96,7 @@ class Closed(Message):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress(Message):
+class StepReached(Message):
     """An evaluation moved on."""
 
     text: str
@@ -153,5 +153,5 @@ class TraceReader:
 
 def _decode(name: str, fields: dict[str, Any]) -> Message:
     for key in fields.keys() & {"variables", "locals_after"}:
-        fields[key] = {path: value and Value(*value) for path, value in fields[key].items()}
+        fields[key] = {path: value and VariableValue(*value) for path, value in fields[key].items()}
     return next(kind for kind in Message.__subclasses__() if kind.__name__ == name)(**fields)

@@ -29,7 +29,7 @@ History = dict[str, list[Logged]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Difference:
+class TraceDifference:
     """Something that one start did and the other did not."""
 
     run: str
@@ -53,13 +53,13 @@ class Comparison:
     def __post_init__(self) -> None:
         self._histories = {run: _history(self.reference, run) for run in self.reference.runs}
 
-    def first_difference(self, start: Start) -> Difference | None:
+    def first_difference(self, start: Start) -> TraceDifference | None:
         found = [*self.in_state(start), *self.in_history(start)]
         runs = list(self.reference.runs)
         # A step's state comes before what it logs. What an epoch's end does to the state follows.
         return min(found, key=lambda it: (runs.index(it.run), it.step, _order(it)), default=None)
 
-    def in_state(self, start: Start) -> Iterator[Difference]:
+    def in_state(self, start: Start) -> Iterator[TraceDifference]:
         for point_id, point in start.points.items():
             if point.run not in self.reference.runs:
                 continue
@@ -72,11 +72,11 @@ class Comparison:
             elif names := self._differing_state(expected, point):
                 what = f"the state differs in {listed(names)}"
             if what:
-                yield Difference(
+                yield TraceDifference(
                     run=point.run, step=point.step, what=what, point=point, names=names
                 )
 
-    def in_history(self, start: Start) -> Iterator[Difference]:
+    def in_history(self, start: Start) -> Iterator[TraceDifference]:
         """The history of a start that was killed is compared as far as it goes."""
         for run in (run for run in self._histories if run in start.runs):
             expected, history = self._histories[run], _history(start, run)
@@ -86,11 +86,11 @@ class Comparison:
                         yield _logged_difference(start, run, name, old, new)
                         break
 
-    def first_missing(self, passed: Container[tuple[str, int, str]]) -> Difference | None:
+    def first_missing(self, passed: Container[tuple[str, int, str]]) -> TraceDifference | None:
         for point_id, point in self.reference.points.items():
             if point.kind in ("step", "epoch") and point_id not in passed:
                 what = f"the script ends without {_describe(point)}"
-                return Difference(run=point.run, step=point.step, what=what)
+                return TraceDifference(run=point.run, step=point.step, what=what)
         return None
 
     def has_trained(self, run: str) -> bool:
@@ -99,7 +99,7 @@ class Comparison:
         tensors = {item for state in states for item in state if item[1].startswith("tensor")}
         return len(tensors) > len(dict(tensors))
 
-    def is_clock_in_state(self, difference: Difference) -> bool:
+    def is_clock_in_state(self, difference: TraceDifference) -> bool:
         """Whether only Python floats differ, while the model trains."""
         if difference.point is None or not difference.names:
             return False
@@ -117,7 +117,7 @@ class Comparison:
         )
 
 
-def is_measurement(difference: Difference) -> bool:
+def is_measurement(difference: TraceDifference) -> bool:
     """Whether it is in a logged value that is named as a time or an amount of memory."""
     return difference.is_logged and bool(_MEASUREMENT.search(difference.names[0]))
 
@@ -127,7 +127,7 @@ def listed(names: tuple[str, ...] | list[str], limit: int = _NAMES_SHOWN) -> str
     return ", ".join(names[:limit]) + more
 
 
-def _order(difference: Difference) -> int:
+def _order(difference: TraceDifference) -> int:
     is_step = difference.point is not None and difference.point.kind == "step"
     return 1 if difference.is_logged else 0 if is_step else 2
 
@@ -143,7 +143,7 @@ def _history(start: Start, run: str) -> History:
 
 def _logged_difference(
     start: Start, run: str, name: str, old: Logged | None, new: Logged | None
-) -> Difference:
+) -> TraceDifference:
     first = min(each for each in (old, new) if each is not None)
     if old is not None and new is not None and old[:2] == new[:2]:
         what = f"{name} is logged as {new.text}, and not as {old.text}"
@@ -153,7 +153,7 @@ def _logged_difference(
     kind = {"train": "step", "epoch": "epoch", "run": "end"}.get(phase, "evaluation")
     later = [point for point in start.points_of(run) if point.step >= first.step]
     point = min(later, key=lambda it: (it.step, it.kind != kind), default=None)
-    return Difference(
+    return TraceDifference(
         run=run, step=first.step, what=what, point=point, is_logged=True, names=(name,)
     )
 

@@ -14,7 +14,7 @@ from traincore_check_resume._command.process_tree import ProcessTree
 from traincore_check_resume._command.start import Start
 from traincore_check_resume._command.verdict import UncheckedError
 from traincore_check_resume._plan import PLUGIN, STORE, Kill, Limits, Plan
-from traincore_check_resume._trace import Message, Point, Progress, ReadyForKill, TraceReader
+from traincore_check_resume._trace import Message, Point, ReadyForKill, StepReached, TraceReader
 
 
 @dataclass(kw_only=True)
@@ -94,7 +94,7 @@ def _environment(plan_file: Path) -> dict[str, str]:
 
 
 def _progress(message: Message) -> str | None:
-    if isinstance(message, Progress):
+    if isinstance(message, StepReached):
         return message.text
     return f"step {message.step}" if isinstance(message, Point) else None
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from traincore_check_resume._command.comparison import Difference, listed
+from traincore_check_resume._command.comparison import TraceDifference, listed
 from traincore_check_resume._command.start import Start, id_of
 from traincore_check_resume._command.suspects import Suspect, Suspects
 from traincore_check_resume._trace import Opened, Point
@@ -31,7 +31,7 @@ _FIX_FOR_GENERATOR = "Look for code that draws or seeds only once in each start,
 _FIX_FOR_REST = "Look for what carries over between steps inside a library, a file or a process."
 
 
-def not_exact(difference: Difference, suspects: Suspects) -> str:
+def not_exact(difference: TraceDifference, suspects: Suspects) -> str:
     start, point = suspects.start, difference.point
     lines = [
         f"Not exact: {_where(difference, suspects.reference)} is the first that differs.",
@@ -48,7 +48,7 @@ def not_exact(difference: Difference, suspects: Suspects) -> str:
     return "\n".join([*lines, "", *(f"Fix: {fix}" for fix in fixes)])
 
 
-def unbroken_starts_differ(difference: Difference, reference: Start) -> str:
+def unbroken_starts_differ(difference: TraceDifference, reference: Start) -> str:
     lines = [
         "Cannot check: two unbroken runs already differ, with no kill.",
         f"At {_where(difference, reference)}, {difference.what}.",
@@ -103,7 +103,7 @@ def _has_same_inputs(point: Point, reference: Start) -> bool:
     return expected.batch == point.batch and all(same)
 
 
-def _where(difference: Difference, reference: Start) -> str:
+def _where(difference: TraceDifference, reference: Start) -> str:
     point, where = difference.point, f"step {difference.step}"
     if point is not None and point.kind != "step" and point.step == difference.step:
         what = {"epoch": f"the end of epoch {point.epoch}", "end": "the end of the run"}

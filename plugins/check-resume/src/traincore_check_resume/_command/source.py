@@ -12,7 +12,7 @@ _COLLECTING = frozenset({"append", "extend", "update", "reset", "clear"})
 _ARITHMETIC = frozenset({"len", "sum", "min", "max", "mean", "round", "float", "int", "item"})
 
 
-class Loop:
+class ForStatement:
     """A `for` statement that is about to get its next item."""
 
     def __init__(self, node: ast.For) -> None:
@@ -24,10 +24,10 @@ class Loop:
         self.counter = self.targets[0] if is_enumerated and self.targets else None
 
 
-def loop_at(file: str, line: int) -> Loop | None:
+def loop_at(file: str, line: int) -> ForStatement | None:
     for node in ast.walk(_parse(file)):
         if isinstance(node, ast.For) and node.lineno <= line <= (node.iter.end_lineno or 0):
-            return Loop(node)
+            return ForStatement(node)
     return None
 
 

@@ -14,7 +14,7 @@ from traincore_check_resume._trace import (
     Opened,
     Point,
     Redacted,
-    Value,
+    VariableValue,
     output_lines,
 )
 
@@ -78,8 +78,8 @@ class Start:
         same = (it for it in self.points.values() if (it.run, it.key) == (point.run, point.key))
         return sorted(same, key=lambda it: it.rank)
 
-    def variables_at(self, point: Point) -> dict[str, Value]:
-        variables: dict[str, Value | None] = {}
+    def variables_at(self, point: Point) -> dict[str, VariableValue]:
+        variables: dict[str, VariableValue | None] = {}
         for message in self.messages:
             if (message.run, message.rank) == (point.run, point.rank):
                 if isinstance(message, Opened):

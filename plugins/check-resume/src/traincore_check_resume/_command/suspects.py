@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from traincore_check_resume._command.source import Loop, is_only_reported, loop_at
+from traincore_check_resume._command.source import ForStatement, is_only_reported, loop_at
 from traincore_check_resume._command.start import Start, id_of
-from traincore_check_resume._trace import Point, Value, Variable
+from traincore_check_resume._trace import Point, Variable, VariableValue
 
 _PARTS_PER_VARIABLE = 3
 
@@ -17,8 +17,8 @@ class Suspect:
     """A variable, or a part of one, that differs."""
 
     variable: Variable
-    expected: Value | None
-    found: Value | None
+    expected: VariableValue | None
+    found: VariableValue | None
     holder: str
     """What should be saved for it, as the script would write that."""
     holder_kind: str
@@ -59,7 +59,7 @@ class Suspects:
 
         return list(_differing(inputs(self.reference), inputs(self.control), inputs(self.start)))
 
-    def _at_first(self, point: Point) -> dict[str, Value]:
+    def _at_first(self, point: Point) -> dict[str, VariableValue]:
         return self.reference.variables_at(self.reference.points_of(point.run, point.rank)[0])
 
     def _ranked(self, point: Point, is_logged: bool) -> list[Suspect]:
@@ -86,7 +86,7 @@ class Suspects:
         return _without_repeats(sorted(suspects, key=rank))
 
     def _variables(self, point: Point) -> Iterator[Suspect]:
-        def variables(start: Start | None) -> dict[str, Value]:
+        def variables(start: Start | None) -> dict[str, VariableValue]:
             own = start and start.points.get(id_of(point))
             return start.variables_at(own) if start and own else {}
 
@@ -110,7 +110,7 @@ class Suspects:
     def _loop_targets(self, point: Point) -> Iterator[Suspect]:
         """The loop sets these after the step has begun, so they are read after its first batch."""
 
-        def after(start: Start | None) -> dict[str, Value]:
+        def after(start: Start | None) -> dict[str, VariableValue]:
             own = start and start.points.get(id_of(point))
             return own.locals_after if own else {}
 
@@ -129,7 +129,7 @@ class Suspects:
                     yield Suspect(variable, *values, name, "target")
 
 
-def _loops(point: Point) -> dict[tuple[str, str], Loop]:
+def _loops(point: Point) -> dict[tuple[str, str], ForStatement]:
     loops = {(file, function): loop_at(file, line) for file, function, line in point.frames}
     is_in_header = point.kind in ("step", "evaluation")
     return {scope: loop for scope, loop in loops.items() if loop and is_in_header}
@@ -147,7 +147,7 @@ def _differing(
     }
 
 
-def _holder_of(variable: Variable, values: Mapping[str, Value]) -> tuple[str, str]:
+def _holder_of(variable: Variable, values: Mapping[str, VariableValue]) -> tuple[str, str]:
     root = variable._replace(path="").key
     keys = [key for key in (*_containing(variable), variable.key) if key in values]
     if any(values[key].kind == "saved" for key in keys):

@@ -9,7 +9,14 @@ from traincore_check_resume._script.isolation import has_store
 from traincore_check_resume._script.limits import Limiter
 from traincore_check_resume._script.process import ScriptProcess
 from traincore_check_resume._script.variables import ScriptVariables
-from traincore_check_resume._trace import Closed, Opened, Point, Progress, ReadyForKill, Value
+from traincore_check_resume._trace import (
+    Closed,
+    Opened,
+    Point,
+    ReadyForKill,
+    StepReached,
+    VariableValue,
+)
 
 
 class PointRecorder:
@@ -20,7 +27,7 @@ class PointRecorder:
         self._limiter = limiter
         self._real_folder = real_folder
         self._variables = ScriptVariables()
-        self._sent: dict[str, Value] = {}
+        self._sent: dict[str, VariableValue] = {}
         self._step: dict[str, Any] = {}
         self._evaluations = Counter[tuple[str, int, int]]()
         self._is_save_requested = self._is_past_save = self._is_killed_in_evaluation = False
@@ -57,7 +64,7 @@ class PointRecorder:
     def on_batch_end(self, run: Run) -> None:
         if run.phase != "train":
             text = f"step {run.step}, {run.phase} batch {run.batch + 1}"
-            self._process.send(Progress(**self._origin, text=text))
+            self._process.send(StepReached(**self._origin, text=text))
             self.on_evaluation_finishing(run)
         elif "locals_after" not in self._step:
             self._step["locals_after"] = self._variables.look_at_locals()
@@ -110,8 +117,10 @@ class PointRecorder:
             "generators": checksums.global_generators(),
         }
 
-    def _record(self, run: Run, kind: Any, key: str, now: dict[str, Value], **fields: Any) -> None:
-        changes: dict[str, Value | None] = dict.fromkeys(self._sent.keys() - now.keys())
+    def _record(
+        self, run: Run, kind: Any, key: str, now: dict[str, VariableValue], **fields: Any
+    ) -> None:
+        changes: dict[str, VariableValue | None] = dict.fromkeys(self._sent.keys() - now.keys())
         changes |= {name: value for name, value in now.items() if self._sent.get(name) != value}
         self._sent = now
         point = Point(

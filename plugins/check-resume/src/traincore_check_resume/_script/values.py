@@ -32,7 +32,7 @@ from traincore_check_resume._script.checksums import (
     generator_checksum,
     tensor_checksum,
 )
-from traincore_check_resume._trace import Value
+from traincore_check_resume._trace import VariableValue
 
 Parts = Iterator[tuple[str, Any]]
 """Each part with the text that leads to it, such as `.weight` or `[3]`."""
@@ -46,31 +46,35 @@ _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 _IGNORED_PACKAGES = ("traincore", "logging", "threading", "multiprocessing", "tqdm", "datetime")
 
 
-def summarize(thing: Any) -> Value:
+def summarize(thing: Any) -> VariableValue:
     """Text is never shown, because it may be a secret."""
     kind = type(thing)
     if any(kind is each for each in _NUMBERS):
-        return Value("number", f"{thing:.6g}" if kind is float else repr(thing), repr(thing))
+        return VariableValue(
+            "number", f"{thing:.6g}" if kind is float else repr(thing), repr(thing)
+        )
     if issubclass(kind, np.number | np.bool_):
         return summarize(np.generic.item(thing))
     if kind is str or kind is bytes:
-        return Value("other", f"{kind.__name__} of length {len(thing)}", checksum(thing))
+        return VariableValue("other", f"{kind.__name__} of length {len(thing)}", checksum(thing))
     if kind is torch.Tensor or kind is torch.nn.Parameter:
         return _summarize_tensor(thing)
     if issubclass(kind, np.ndarray):
         return _summarize_array(np.asarray(thing))
     if issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom):
-        return Value("generator", kind.__name__, generator_checksum(thing))
+        return VariableValue("generator", kind.__name__, generator_checksum(thing))
     if issubclass(kind, Enum):
-        return Value("other", f"{kind.__name__}.{attributes(thing).get('_name_')}")
+        return VariableValue("other", f"{kind.__name__}.{attributes(thing).get('_name_')}")
     if base := _base_among(kind, (*_SEQUENCES, dict, set, frozenset)):
         items = islice(base.__iter__(thing), _SAMPLE_SIZE)
         plain = [repr(it) for it in items if type(it) is int or type(it) is float]
         contents = sorted(plain) if base in (set, frozenset) else plain
-        return Value("other", f"{kind.__name__} of {base.__len__(thing)}", checksum(*contents))
+        return VariableValue(
+            "other", f"{kind.__name__} of {base.__len__(thing)}", checksum(*contents)
+        )
     if _has(kind, "__next__"):
-        return Value("iterator", kind.__name__, _iterator_position(thing))
-    return Value("stateful" if _has(kind, "load_state_dict") else "object", kind.__name__)
+        return VariableValue("iterator", kind.__name__, _iterator_position(thing))
+    return VariableValue("stateful" if _has(kind, "load_state_dict") else "object", kind.__name__)
 
 
 def parts_of(thing: Any, is_users: Callable[[str], bool]) -> Parts:
@@ -147,9 +151,9 @@ def _function_parts(function: FunctionType) -> Parts:
     yield from ((f".{name}", it) for name, it in vars(function).items() if name[:2] != "__")
 
 
-def _summarize_tensor(tensor: torch.Tensor) -> Value:
+def _summarize_tensor(tensor: torch.Tensor) -> VariableValue:
     if tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided:
-        return Value("tensor", "tensor", tensor_checksum(tensor))
+        return VariableValue("tensor", "tensor", tensor_checksum(tensor))
     sample = tensor.detach()[_sample_slices(tensor.shape)]
     text = f"tensor of shape {tuple(tensor.shape)}"
     if not sample.is_quantized:
@@ -157,12 +161,12 @@ def _summarize_tensor(tensor: torch.Tensor) -> Value:
             text = f"tensor({summarize(sample.item()).text})"
         elif sample.shape == tensor.shape and not sample.bool().any():
             text = f"zeros of shape {tuple(tensor.shape)}"
-    return Value("tensor", text, tensor_checksum(sample))
+    return VariableValue("tensor", text, tensor_checksum(sample))
 
 
-def _summarize_array(array: Any) -> Value:
+def _summarize_array(array: Any) -> VariableValue:
     data = b"" if array.dtype.hasobject else array[_sample_slices(array.shape)].tobytes()
-    return Value("tensor", f"array of shape {array.shape}", checksum(data))
+    return VariableValue("tensor", f"array of shape {array.shape}", checksum(data))
 
 
 def _sample_slices(shape: tuple[int, ...]) -> tuple[Any, ...]:

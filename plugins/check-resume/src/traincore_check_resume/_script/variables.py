@@ -14,7 +14,7 @@ import torch
 from traincore import redact
 from traincore_check_resume._script.checksums import checksum
 from traincore_check_resume._script.values import attributes, parts_of, summarize
-from traincore_check_resume._trace import Value, Variable
+from traincore_check_resume._trace import Variable, VariableValue
 
 _MAX_DEPTH = 4
 _MAX_PARTS = 300
@@ -34,7 +34,7 @@ class ScriptVariables:
     def frames(self) -> list[tuple[str, str, int]]:
         return [(*_scope_of(frame), frame.f_lineno) for frame in self._frames()]
 
-    def look(self, state: Mapping[str, Any]) -> dict[str, Value]:
+    def look(self, state: Mapping[str, Any]) -> dict[str, VariableValue]:
         """The locals and globals with their parts, but not the saved parameters and optimizers."""
         modules = [it for it in state.values() if isinstance(it, torch.nn.Module)]
         skipped = {id(it) for module in modules for it in torch.nn.Module.parameters(module)}
@@ -50,7 +50,7 @@ class ScriptVariables:
                     found[Variable(file, function, name, path).key] = summaries[id(part)][1]
         return found
 
-    def look_at_locals(self) -> dict[str, Value]:
+    def look_at_locals(self) -> dict[str, VariableValue]:
         """The frames' own variables, without their parts."""
         return {
             Variable(*_scope_of(frame), name).key: _summary_with_items(thing)
@@ -121,15 +121,15 @@ class ScriptVariables:
         return self._is_users_by_name[module]
 
 
-def _summary(thing: Any) -> Value:
+def _summary(thing: Any) -> VariableValue:
     """An odd object must not end the script, which is judged by its state and history alone."""
     try:
         return summarize(thing)
     except Exception:
-        return Value("other", type(thing).__name__)
+        return VariableValue("other", type(thing).__name__)
 
 
-def _summary_with_items(thing: Any) -> Value:
+def _summary_with_items(thing: Any) -> VariableValue:
     if type(thing) is not list and type(thing) is not tuple:
         return _summary(thing)
     return _summary(thing)._replace(checksum=checksum(repr([*map(_summary, thing[:8])])))
