@@ -118,7 +118,8 @@ def owned_steps_on_a_rank(rank, folder, steps):
         batches = run.add_loader("data", parts.loader, cycle=True)
         while run.step < steps:
             with run.train_step():
-                parts.update(run, next(batches))
+                scale = 1 / (1 + run.metrics.get("train/loss", 0))  # this rank's own
+                parts.update(run, next(batches) * scale)
         parts.evaluate(run)
     return [each.tolist() for each in parts.model.parameters()]
 

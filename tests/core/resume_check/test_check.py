@@ -216,6 +216,7 @@ def test_rounding_is_no_alarm_where_kernels_are_not_deterministic(like_a_gpu, tm
     resumed = start(tmp_path, with_rounding_errors, plugins=[sink := Sink()])
     assert (resumed.outcome.resume_check, resumed.warnings) == ("verified", [])
     assert any(getattr(event, "has_rounding", False) for event in sink.events)
+    assert traincore.read_run(tmp_path).attempts[-1]["resume_rounding"]
 
 
 def test_a_real_difference_is_told_there_all_the_same(like_a_gpu, tmp_path):

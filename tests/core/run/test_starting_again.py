@@ -206,6 +206,18 @@ def test_with_no_older_checkpoint_it_goes_on_at_the_next_epoch_and_says_so(tmp_p
     assert resumed.outcome.step == 18
 
 
+def test_running_out_of_memory_after_an_empty_pass_is_not_blamed_on_it(tmp_path):
+    def script(run, parts):
+        for _ in run.epochs(3):
+            list(run.train(parts.loader))
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    start(tmp_path, averaging(crash_after=12))
+    with pytest.raises(torch.OutOfMemoryError):
+        start(tmp_path, script)
+    assert start(tmp_path, trains(3)).warnings == []
+
+
 def test_a_script_that_was_changed_resumes_from_the_newest_again(tmp_path, monkeypatch):
     land_in_an_empty_pass(tmp_path / "run")
     (fixed := tmp_path / "train.py").write_text("# fixed")

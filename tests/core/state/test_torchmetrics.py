@@ -171,3 +171,12 @@ def test_a_metric_that_is_built_otherwise_now_is_named(start, caplog):
     start(script, 1)
     start(script)
     assert "may not be exact: after the restore, the metric state['m'] lacks" in caplog.text
+
+
+def test_a_save_does_not_fail_on_a_metric_that_has_too_few_samples_so_far(tmp_path):
+    metric = tm.R2Score()
+    with traincore.Run(tmp_path, plugins={"checkpoint": {"every_steps": 1}}) as run:
+        for value in run.train([1.0, 2.0, 4.0]):
+            metric.update(torch.tensor([value]), torch.tensor([value]))
+            run.log({"r2": metric})
+    assert run.metrics["epoch/r2"] == 1

@@ -18,11 +18,11 @@ _RUN_LENGTH = re.compile(
     r"(^|\.)((n|num|max|total|train|training)_?)*(epochs?|(time)?steps|iters|iterations|updates)$",
     re.IGNORECASE,
 )
-_OFFER = (
+_WARNING_ADVICE = (
     'To take them, pass on_change="apply" to Run. on_change="error" refuses such a start, and '
     'resume="restart" begins again from step 1.'
 )
-_WAYS_ON = '\nChange them back, or use on_change="apply", resume="restart" or another folder.'
+_ERROR_ADVICE = '\nChange them back, or use on_change="apply", resume="restart" or another folder.'
 _NO_RECORD = (
     "The checkpoint does not record the settings that its run began with, so a change is seen only "
     "where an hparam, an initial_lr or one of torch's schedulers shows it."
@@ -71,8 +71,10 @@ class OnChange:
             not resumed.ends_epoch or was_completed
         )
 
-    def follow(self, state: Mapping[str, Any], restore: Callable[[], object]) -> set[str]:
-        """Take up entries, around their restore. Returns those that were given new values."""
+    def restore_and_compare(
+        self, state: Mapping[str, Any], restore: Callable[[], object]
+    ) -> set[str]:
+        """Record the entries' settings, call `restore`, and return those with applied changes."""
         applied = self._settings.follow(state, restore)
         self.has_applied |= bool(applied)
         self._refuse_changes()
@@ -128,7 +130,7 @@ class OnChange:
             parts.append(
                 'They need resume="restart", since the saved state depends on them.'
                 if is_applying
-                else _OFFER
+                else _WARNING_ADVICE
             )
         if self._lacks_record and self._mode == "apply":
             parts += self._unreported([_NO_RECORD])
@@ -156,7 +158,7 @@ class OnChange:
                 redact(
                     _section('These differ from the checkpoint\'s, and on_change="error":', lines)
                 )
-                + _WAYS_ON
+                + _ERROR_ADVICE
             )
 
     def _unreported(self, lines: list[str]) -> list[str]:

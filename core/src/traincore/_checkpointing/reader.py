@@ -63,7 +63,10 @@ class CheckpointReader:
         folder: Path,
         order: Callable[[Sequence[Checkpoint]], Sequence[Checkpoint]] = tuple,
     ) -> WholeCheckpoint | None:
-        """Load the last checkpoint in this order that is whole. None if the run has none."""
+        """Load the newest whole checkpoint, or return None if the run has none.
+
+        `order` sorts the listing, which is then tried from its end.
+        """
         damage: dict[Path, str] = {}
         listed = self.list(folder)
         while listed:

@@ -20,7 +20,9 @@ def restore(
     """Load the state in place. Returns the point with this rank's position, and no state."""
     snapshot = _for_rank(point.snapshot, ranks.rank, ranks.size)
     kept, path = snapshot.internal["kept"], point.checkpoint.path
-    on_change.follow(registry.state, partial(registry.restore, snapshot.state, kept, path))
+    on_change.restore_and_compare(
+        registry.state, partial(registry.restore, snapshot.state, kept, path)
+    )
     on_change.report_if_complete()
     return replace(point, snapshot=replace(snapshot, state={}))  # which frees the files' memory
 
@@ -44,4 +46,5 @@ def _for_rank(snapshot: Snapshot, rank: int, size: int) -> Snapshot:
         own["gradients"] = own["gradients"] | shared
         own["other_ranks"] = [{**each, "gradients": {}} for each in by_rank[1:]]
     state = with_parts(snapshot.state, own.get("parts", {}))
-    return replace(snapshot, state=state, internal={**snapshot.internal, **own})
+    metrics = own.get("metrics", snapshot.metrics)  # a step's values are each rank's own
+    return replace(snapshot, state=state, metrics=metrics, internal={**snapshot.internal, **own})

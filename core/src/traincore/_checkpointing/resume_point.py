@@ -30,7 +30,7 @@ class ResumePoint:
     damaged: Sequence[Checkpoint] = ()
     """The newer checkpoints that were damaged."""
     stop: str | None = None
-    """The reason for a stop that was saved here, if no attempt has lived to carry it out."""
+    """The saved reason for a stop. None if an attempt has since ended as `stopped`."""
     was_completed: bool = False
     """The attempt that saved it ran to the script's end."""
     is_same_command: bool = False
@@ -81,10 +81,10 @@ def _own_checkpoint(
     """The newest whole one, unless this script has already failed to resume from it."""
     failed = _failed_in_empty_pass(attempts)
 
-    def failed_first(listed: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
+    def by_preference(listed: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
         return sorted(listed, key=lambda each: each.path.name not in failed)
 
-    if (found := reader.load_newest(folder, failed_first)) is None:
+    if (found := reader.load_newest(folder, by_preference)) is None:
         return None
     point = ResumePoint(found.checkpoint, found.snapshot, is_own=True, damaged=found.damaged)
     if failed:
@@ -101,8 +101,9 @@ def _own_checkpoint(
 
 
 def _failed_in_empty_pass(attempts: Attempts) -> set[str]:
-    """The checkpoints that left this version of the script a pass with no batch, and failed it."""
-    marked = [each for each in attempts if "failed_in_empty_pass" in each]
+    """The names of the checkpoints from which this script resumed, ran an empty pass and raised."""
+    since_restart = max((i for i, each in enumerate(attempts) if each.get("restarted")), default=0)
+    marked = [each for each in attempts[since_restart:] if "failed_in_empty_pass" in each]
     script = script_checksum() if marked else None
     return {Path(a["resumed_from"]).name for a in marked if a["failed_in_empty_pass"] == script}
 

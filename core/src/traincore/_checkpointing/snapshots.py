@@ -56,6 +56,7 @@ class SnapshotBuilder:
         others = []
         if ranks.size > 1:
             pending, own = self._share_gradients(pending)
+            own["metrics"] = loop.metrics
             own["parts"] = own_parts(ranks, self.registry.state, snapshot.state)
             own = copy_tree(snapshot.internal) | own if ranks.rank else {}
             others = ranks.gather("a checkpoint", own)[1:]

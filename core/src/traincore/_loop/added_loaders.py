@@ -58,8 +58,8 @@ class AddedLoader(Generic[T]):
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[T]:
-        # Between passes, a new iterator starts a new pass, as at the top of an epoch. Inside one,
-        # the first may be made lazily, in place of the one that the earlier attempt still had.
+        # After the fast-forward, only the first `iter()` inside a pass resumes the saved position.
+        # One at the top of an epoch starts a new pass, as it did before the restart.
         is_in_pass = bool(self._owner.counter.position.passes)
         return self._begin(goes_on=is_in_pass and self._latest() is None)
 

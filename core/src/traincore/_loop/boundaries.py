@@ -35,7 +35,7 @@ class Boundaries:
         self.halted = False
         """No more steps are to run."""
         self._last_step = math.inf if self.max_steps is None else self.max_steps
-        self.always_from = self._last_step if self.ranks.size == 1 else 0
+        self.check_from_step = self._last_step if self.ranks.size == 1 else 0
         """From this step on, a boundary has work even if nothing was requested."""
         self.is_leaving_together = False
         """A signal is ending every rank at the same boundary."""
@@ -91,7 +91,7 @@ class Boundaries:
     def _is_time_to_decide(self) -> bool:
         """Whether the ranks compare their requests at this step. All give the same answer.
 
-        That costs an exchange, so they do it only if a vote found a request or they have just met.
+        That costs an exchange, so they do it only after a request, or after another exchange.
         """
         ranks, requests = self.ranks, self.requests
         if not isinstance(ranks, ProcessGroup):

@@ -8,7 +8,7 @@ from traincore._loop.fast_forward import FastForward
 from traincore._state.registry import StateRegistry
 from traincore._types.position import Position
 
-_GAPS_KEPT = 16  # each costs a checkpoint up to 10 KB
+_GAPS_KEPT = 128  # each costs a checkpoint up to 10 KB
 
 
 @dataclass

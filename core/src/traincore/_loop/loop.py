@@ -94,11 +94,11 @@ class Loop:
         """Makes as few calls as it can, because a step's arithmetic leaves the caches cold."""
         hooks, outputs, resume_check = self.hooks, self.outputs, self.resume_check
         position, recorder, boundaries = self.position, self.recorder, self.boundaries
-        frames, requests, timers = self.nesting.frames, self.requests, self.timers
+        open_loops, requests, timers = self.nesting.open_loops, self.requests, self.timers
         with self._training_pass(loader, accumulate, length) as opened:
             if opened is None:
                 return
-            current, batches, frame = opened
+            current, batches, open_loop = opened
             left_in_group = 0
             for batch, group_size in batches:
                 current.batch = current.done
@@ -107,7 +107,7 @@ class Loop:
                     current.should_step = not left_in_group
                 elif group_size == PAUSE:
                     yield batch
-                    self.nesting.return_to(frame)
+                    self.nesting.return_to(open_loop)
                     continue
                 else:
                     left_in_group = group_size - 1
@@ -121,8 +121,8 @@ class Loop:
                 if hooks.watches_batches:
                     hooks.on_batch_start(batch)
                 yield batch
-                if not frames or frames[-1] is not frame:
-                    self.nesting.return_to(frame)
+                if not open_loops or open_loops[-1] is not open_loop:
+                    self.nesting.return_to(open_loop)
                 if hooks.watches_batches:
                     hooks.on_batch_end(batch)
                 outputs.clear()
@@ -133,13 +133,13 @@ class Loop:
                     hooks.on_step_end(PhaseMetrics("train", recorder.training.entries))
                 if position.step >= timers.first_step or time.monotonic() >= timers.first_time:
                     timers.call_due(position.step)
-                if frames[-1] is not frame:
-                    self.nesting.return_to(frame)
+                if open_loops[-1] is not open_loop:
+                    self.nesting.return_to(open_loop)
                 recorder.end_step()
                 position.finished_step = position.step
                 if position.step >= resume_check.next_step:
                     resume_check.end_step(is_warned=self.loaders.has_warned)
-                if requests.due or position.step >= boundaries.always_from:
+                if requests.due or position.step >= boundaries.check_from_step:
                     if self._is_between_syncs():
                         continue
                     boundaries.cross(self._capture, ends_epoch=False)
@@ -151,14 +151,14 @@ class Loop:
     ) -> Iterator[T]:
         hooks, source = self.hooks, None
         with self.evaluation(name, length, local, lambda: source and source.leave()) as opened:
-            current, frame = opened
+            current, open_loop = opened
             if self.counter.fast_forward is None:
                 source = self.loaders.start(loader, name)
             for batch in source.batches() if source else without_persistence(loader):
                 current.batch = current.done
                 hooks.on_batch_start(batch)
                 yield batch
-                self.nesting.return_to(frame)
+                self.nesting.return_to(open_loop)
                 hooks.on_batch_end(batch)
                 self.outputs.clear()
                 current.done += 1
@@ -179,7 +179,7 @@ class Loop:
         self, name: str, length: int | None, local: bool, on_break: Callable[[], object]
     ) -> Iterator[tuple[Pass, OpenLoop]]:
         """Set up and end an evaluation pass around its batches."""
-        self.nesting.end_frames_from(Level.EVALUATION)
+        self.nesting.end_loops_from(Level.EVALUATION)
         hooks, outputs, fast_forward = self.hooks, self.outputs, self.counter.fast_forward
         ranks = SingleProcess() if local else self.ranks
         ranks.exchange(f"the start of the evaluation {name!r}", None)
@@ -201,10 +201,10 @@ class Loop:
 
         self.recorder.start_evaluation(name)
         self._open_pass(current)
-        with self.nesting.open(Level.EVALUATION, partial(end, early=True)) as frame:
+        with self.nesting.open(Level.EVALUATION, partial(end, early=True)) as open_loop:
             hooks.on_evaluation_start()
-            yield current, frame
-            self.nesting.return_to(frame)
+            yield current, open_loop
+            self.nesting.return_to(open_loop)
         end()
 
     def save_unsaved_steps(self) -> None:
@@ -218,7 +218,7 @@ class Loop:
 
         If it resumed and ran no training loop, return what it logged, which is not yet written.
         """
-        self.nesting.end_frames_from(Level.EPOCH)
+        self.nesting.end_loops_from(Level.EPOCH)
         self.boundaries.warn_of_unsaved_steps()
         self.pass_settings.warn_of_longer_pass()
         if (fast_forward := self.counter.fast_forward) is None:
@@ -230,7 +230,7 @@ class Loop:
 
     def release(self) -> None:
         """Drop any open pass, so that its loader's workers end."""
-        self.nesting.frames.clear()
+        self.nesting.open_loops.clear()
         self._training, self.added_loaders.is_open = None, False
         self.loaders.release()
         self.ranks.ddp.close()
@@ -267,7 +267,7 @@ class Loop:
         return not is_last and self._training is not None and self._training[1].is_between_syncs()
 
     def _before_training(self, level: Level) -> None:
-        self.nesting.end_frames_from(level)
+        self.nesting.end_loops_from(level)
         self.registry.before_training()
         self.loaders.before_training()
         self.ranks.ddp.search(self.registry.state, self.ranks.size, self.loaders.warn_inexact)
@@ -305,8 +305,8 @@ class Loop:
             if isinstance(loader, StepFeed):
                 batches = loader.batches()
             end_early = partial(self._end_training, current, source, early=True)
-            with self.nesting.open(Level.TRAINING, end_early, self.counter.end_pass) as frame:
-                yield current, batches, frame
+            with self.nesting.open(Level.TRAINING, end_early, self.counter.end_pass) as open_loop:
+                yield current, batches, open_loop
             if can_grow:
                 self.save_unsaved_steps()
             is_stop_pending = self.boundaries.stopping and not self.boundaries.halted
@@ -380,10 +380,10 @@ class Loop:
             self._close_epoch()
 
         self._open_epoch()
-        with self.nesting.open(Level.EPOCH, end_early, self.counter.end_loop) as frame:
+        with self.nesting.open(Level.EPOCH, end_early, self.counter.end_loop) as open_loop:
             self.hooks.on_epoch_start()
             yield
-            self.nesting.return_to(frame)
+            self.nesting.return_to(open_loop)
             if self.counter.fast_forward is not None:
                 self.loaders.warn_inexact(
                     "the epoch ended before the pass in which the checkpoint was saved"
@@ -391,7 +391,7 @@ class Loop:
                 self.counter.finish_fast_forward()
             if not self.boundaries.halted:
                 self.hooks.on_epoch_end(self.recorder.epoch_metrics())
-                self.nesting.return_to(frame)
+                self.nesting.return_to(open_loop)
         self._close_epoch()
         if not self.boundaries.halted:
             self.requests.no_save |= not saves

@@ -1,7 +1,7 @@
 """The open epoch and passes, and ending those that the user's code left with `break`.
 
-A generator cannot tell `break` from an exception, so it only marks its frame as left. The next
-call into the run shows that the script goes on, and ends the frame properly.
+A generator cannot tell `break` from an exception, so it only marks the loop as left. The next
+call into the run shows that the script goes on, and ends the loop properly.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,11 +32,11 @@ class OpenLoop:
 
 
 class Nesting:
-    """The stack of open frames, innermost last."""
+    """The stack of open loops, innermost last."""
 
     def __init__(self) -> None:
-        self.frames: list[OpenLoop] = []
-        self.has_left_frames = False
+        self.open_loops: list[OpenLoop] = []
+        self.has_left_loops = False
 
     @contextmanager
     def open(
@@ -45,43 +45,43 @@ class Nesting:
         end_early: Callable[[], None],
         on_leave: Callable[[], None] | None = None,
     ) -> Iterator[OpenLoop]:
-        frame = OpenLoop(level, end_early, on_leave)
-        self.frames.append(frame)
+        open_loop = OpenLoop(level, end_early, on_leave)
+        self.open_loops.append(open_loop)
         try:
-            yield frame
+            yield open_loop
         except BaseException:
-            if frame in self.frames:
-                frame.was_left = self.has_left_frames = True
+            if open_loop in self.open_loops:
+                open_loop.was_left = self.has_left_loops = True
                 if on_leave is not None:
                     on_leave()
             raise
-        self.frames.remove(frame)
+        self.open_loops.remove(open_loop)
 
-    def end_left_frames(self) -> None:
-        """End the frames that were left, and those inside them."""
-        self.has_left_frames = False
-        while any(frame.was_left for frame in self.frames):
+    def end_left_loops(self) -> None:
+        """End the loops that were left, and those inside them."""
+        self.has_left_loops = False
+        while any(open_loop.was_left for open_loop in self.open_loops):
             self._end_innermost()
 
-    def end_frames_from(self, level: Level) -> None:
-        """End the frames of this level and deeper, though the script may still hold their loops."""
-        self.end_left_frames()
-        while self.frames and self.frames[-1].level >= level:
+    def end_loops_from(self, level: Level) -> None:
+        """End the loops of this level and deeper, even if the script still holds them."""
+        self.end_left_loops()
+        while self.open_loops and self.open_loops[-1].level >= level:
             self._end_innermost()
 
-    def return_to(self, frame: OpenLoop) -> None:
-        """This frame's loop goes on, so end the frames inside it."""
-        if frame not in self.frames:
+    def return_to(self, open_loop: OpenLoop) -> None:
+        """This loop goes on, so end the loops inside it."""
+        if open_loop not in self.open_loops:
             raise ConfigError(
                 "This loop was ended by the start of another, or by the end of its epoch or run. "
                 "Only an evaluation can be inside a pass. To draw from two loaders at once, "
                 "use run.train(zip(a, b))."
             )
-        while self.frames[-1] is not frame:
+        while self.open_loops[-1] is not open_loop:
             self._end_innermost()
 
     def _end_innermost(self) -> None:
-        frame = self.frames.pop()
-        if frame.on_leave is not None and not frame.was_left:
-            frame.on_leave()
-        frame.end_early()
+        open_loop = self.open_loops.pop()
+        if open_loop.on_leave is not None and not open_loop.was_left:
+            open_loop.on_leave()
+        open_loop.end_early()

@@ -114,8 +114,8 @@ class UserLoop:
     def finish(self, *, is_same_command: bool) -> None:
         """The script has ended without an error.
 
-        A resumed step loop with no step left never calls the run. Only the command tells such a
-        script from one that evaluates and nothing else.
+        A finished step loop makes no call into the run, so the command line is what distinguishes
+        it from a script that only evaluates.
         """
         loop, saved = self._loop, self._saved_step_loop()
         if saved is not None and is_same_command:
@@ -207,7 +207,7 @@ class UserLoop:
 
     def _end(self) -> None:
         if self._steps is not None and self._feed is not None and self._feed.open_pass:
-            self._loop.nesting.end_left_frames()
+            self._loop.nesting.end_left_loops()
             if self._has_failed_step or self._feed.open_pass not in self._loop.position.passes:
                 self._steps.close()  # as if left with `break`
             else:

@@ -5,7 +5,7 @@ is first seen when it is logged again, and the batches from before the resume ar
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from torch import nn
@@ -56,14 +56,18 @@ class MetricObjects:
         if saved := self._saved.pop(name, None):
             self._merge(name, metric, saved["parts"])
 
-    def compute(self, ranks: SingleProcess) -> dict[str, dict[str, float]]:
-        """Each metric's numbers, the same on all ranks."""
+    def compute(
+        self, ranks: SingleProcess, *, is_partial: bool = False
+    ) -> dict[str, dict[str, float]]:
+        """Each metric's numbers, the same on all ranks. In mid-pass, one may have none yet."""
         names = ranks.exchange("the end of a pass", list(self.by_name))
         results = {name: saved["results"] for name, saved in self._saved.items()}
         for name in sorted(self.by_name):
             # Its own syncing would wait for ever for a rank that does not have it.
             everywhere = ranks.size > 1 and all(name in theirs for theirs in names)
-            results[name] = _results(name, self.by_name[name], sync=everywhere)
+            results[name] = {}
+            with suppress(Exception) if is_partial else nullcontext():  # as for too few samples
+                results[name] = _results(name, self.by_name[name], sync=everywhere)
         if len(set(map(frozenset, names))) == 1:
             return {name: results[name] for name in (*self._names, *names[0])}
         warn(
@@ -86,7 +90,7 @@ class MetricObjects:
             if id(metric) in places:
                 saved[name]["place"] = places[id(metric)]
         with _undisturbed(self.by_name):
-            results = self.compute(ranks)
+            results = self.compute(ranks, is_partial=True)
         return {name: each | {"results": results[name]} for name, each in saved.items()}
 
     def _merge(self, name: str, metric: Any, saved: dict[str, Any] | list[Any]) -> None:

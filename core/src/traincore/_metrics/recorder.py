@@ -45,6 +45,7 @@ class Recorder:
 
     def __init__(self, position: Position, ranks: SingleProcess) -> None:
         self.write = ranks.write
+        """Takes each draft to rank 0's dispatcher. The loop replaces it to hold drafts back."""
         self.metrics = LatestMetrics(self)
         self.records_made = 0
         """How many records this attempt has made, besides those of steps."""

@@ -19,7 +19,10 @@ from traincore._utils.messages import describe, warn
 
 
 class ResumeCheck:
-    """The loop calls `begin_step` and `end_step` only from `next_step` on."""
+    """Fingerprints steps 1, 2, 4... after each save, and the steps that a resume redoes.
+
+    The loop calls `begin_step` and `end_step` only from `next_step` on.
+    """
 
     def __init__(
         self,

@@ -61,7 +61,7 @@ class RankComparison:
     """Compares one rank's steps, in order.
 
     A batch may hold a clock, and libraries draw from Python's generator for their retries. So a
-    difference in either counts only until weights that moved, and moved alike, show it harmless.
+    difference in either is ignored once the weights have changed and still match.
     """
 
     start: Fingerprint

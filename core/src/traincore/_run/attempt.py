@@ -102,7 +102,9 @@ class Attempt:
         if name in self.registry.state or self._saver is None:
             self.registry.add(name, thing)  # it refuses another object under the same name
             return
-        applied = self.on_change.follow({name: thing}, partial(self.registry.add, name, thing))
+        applied = self.on_change.restore_and_compare(
+            {name: thing}, partial(self.registry.add, name, thing)
+        )
         if (fast_forward := self.loop.counter.fast_forward) is not None:
             for each in sorted({name, *applied}):
                 fast_forward.include_entry(each)
@@ -172,7 +174,7 @@ class Attempt:
             return
         self.on_change = compare()
         if reader is not None:
-            self.on_change.follow(self.registry.state, restore=lambda: None)
+            self.on_change.restore_and_compare(self.registry.state, restore=lambda: None)
         if earlier is not None and settings.resume != "restart":
             warn(
                 f"no checkpoint to resume from in {settings.folder}, so the run starts again from "

@@ -129,9 +129,10 @@ class RankZeroOutputs:
         return progress()
 
     def _report_verdict(self, verdict: Verdict) -> None:
-        if verdict.result != (self.resume_check or "unchecked"):
+        if verdict.result != (self.resume_check or "unchecked") or verdict.has_rounding:
+            rounding = {"resume_rounding": True} if verdict.has_rounding else {}
             with suppress(HistoryError):  # the attempt's end writes it again, or fails
-                self.run_file.update({"resume_check": verdict.result})
+                self.run_file.update({"resume_check": verdict.result, **rounding})
         self.resume_check = verdict.result
         if verdict.is_final:
             facts = {"steps": verdict.steps, "has_rounding": verdict.has_rounding}

@@ -285,7 +285,7 @@ class Run:
     def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
         """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now."""
         loop = self._open_loop
-        if loop is None or loop.nesting.has_left_frames:  # otherwise skip the call, for speed
+        if loop is None or loop.nesting.has_left_loops:  # otherwise skip the call, for speed
             loop = self._loop()
         loop.recorder.log(values, weight)
 
@@ -507,8 +507,8 @@ class Run:
         loop = self._open_loop
         if loop is None:
             raise _not_open()
-        if loop.nesting.has_left_frames:
-            loop.nesting.end_left_frames()
+        if loop.nesting.has_left_loops:
+            loop.nesting.end_left_loops()
         return loop
 
 

@@ -9,10 +9,7 @@ from traincore._types.errors import RankError, TraincoreError
 from traincore._utils.messages import describe, redact, warn
 
 # What code raises when it finds a total, a list or a variable that no batch has filled.
-_EMPTY_PASS_ERRORS = (
-    *(NameError, ArithmeticError, LookupError, ValueError, TypeError, AttributeError),
-    *(RuntimeError, AssertionError),
-)
+_EMPTY_PASS_ERRORS = NameError, ArithmeticError, LookupError, ValueError, TypeError, AttributeError
 
 
 class Shutdown:
@@ -44,7 +41,10 @@ class Shutdown:
     def blame_empty_pass(self) -> bool:
         """Add a note to the failure if a pass with no batch could have caused it, and say if so."""
         error = self.error
-        if not isinstance(error, _EMPTY_PASS_ERRORS) or isinstance(error, TraincoreError):
+        # torch raises RuntimeError for an empty list of tensors, but also when memory runs out.
+        is_torchs = isinstance(error, RuntimeError) and "non-empty" in str(error)
+        is_likely = is_torchs or isinstance(error, _EMPTY_PASS_ERRORS)
+        if error is None or not is_likely or isinstance(error, TraincoreError):
             return False
         error.add_note(
             "traincore: this run has just resumed, and a pass whose batches are all done "
