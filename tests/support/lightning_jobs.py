@@ -32,6 +32,7 @@ DEFAULTS = {
     "loader": {},  # the arguments of every DataLoader
     "data": "one",  # or "stream", or a mode of CombinedLoader
     "schedule": "step",
+    "lr": 0.02,
     "manual": False,
     "callbacks": [],  # each a class's name and its arguments
     "draws_in_hooks": False,
@@ -112,7 +113,7 @@ class Model(lightning.LightningModule):
         self.log("error", self.error, on_step=True, on_epoch=True)
         if self.job.manual:
             self.manual_backward(loss)
-            for optimizer in self.optimizers():
+            for optimizer in self.optimizers()[: 1 + batch_idx % 2]:  # the second accumulates
                 optimizer.step()
                 optimizer.zero_grad()
             self.lr_schedulers().step()
@@ -137,6 +138,7 @@ class Model(lightning.LightningModule):
 
     def on_train_epoch_end(self):
         self.log("count", float(self.hidden.count), sync_dist=True)
+        self.log("late_val", -float(self.current_epoch), sync_dist=True)
         self.draw()
 
     def on_train_end(self):
@@ -251,7 +253,7 @@ def prepare(folder, settings, *, is_stock=False):
 
 def fit(folder, settings, is_stock=False):
     trainer, job = prepare(folder, settings, is_stock=is_stock)
-    model = Model(job)
+    model = Model(job, job.lr)
     trainer.fit(model, Data(job), **job.fit)
     watcher, saver = trainer.callbacks[0], trainer.checkpoint_callback
     return SimpleNamespace(

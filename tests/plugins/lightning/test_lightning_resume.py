@@ -40,14 +40,14 @@ CASES = {
         [("batch", 4), ("validation", 10), ("batch", 14)],
     ),
     "max_steps": ({"trainer": {"max_epochs": None, "max_steps": 17}}, [*MID_EPOCH, ("end", 17)]),
-    "manual optimization": ({"manual": True, "trainer": {"max_steps": 36}}, EVERYWHERE),
+    "manual optimization": ({"manual": True, "trainer": {"max_steps": 27}}, EVERYWHERE),
     "early stopping": (
         {"callbacks": STOPS_EARLY, "trainer": {"max_epochs": 9}},
         [("batch", 18), ("end", 0)],
     ),
     "early stopping inside an epoch": (
         {"callbacks": STOPS_EARLY, "trainer": {"val_check_interval": 3}},
-        [("batch", 9), ("end", 0)],
+        [("batch", 12), ("end", 0)],
     ),
     "averaged weights": ({"callbacks": [("EMAWeightAveraging", {})]}, [*MID_EPOCH, ("end", 0)]),
     "hooks that draw and change weights": ({"draws_in_hooks": True}, [*EVERYWHERE, ("end", 0)]),
@@ -86,24 +86,27 @@ def test_a_killed_fit_ends_as_the_stock_trainer_does(case, jobs, tmp_path):
         assert (child.code, child.output) == (-signal.SIGKILL, ""), child.output
     assert_same_end(finished(jobs.run("fit", tmp_path / "killed", job)), stock)
     assert history_of(tmp_path / "killed") == history_of(tmp_path / "unbroken")
-    assert "differs" not in checks_of(tmp_path / "killed")
+    checks = checks_of(tmp_path / "killed")
+    assert "verified" in checks
+    assert "differs" not in checks
 
 
 def test_two_ranks_end_as_the_stock_trainer_does(jobs, tmp_path):
     job = {"trainer": {"accumulate_grad_batches": 3, "max_epochs": 4}, "schedule": "loss"}
-    job["traincore"] = {"plugins": {"checkpoint": {"every_steps": 1}}}
+    job["traincore"] = {"plugins": {"checkpoint": {"every_steps": 5}}}
     stock = results(jobs.run_ranks(2, "fit_on_rank", tmp_path / "stock", job, True))
     results(jobs.run_ranks(2, "fit_on_rank", tmp_path / "unbroken", job))
-    for place in [("batch", 4), ("validation", 8)]:
+    for place in [("batch", 8), ("validation", 12)]:
         first, _ = jobs.run_ranks(2, "fit_on_rank", tmp_path / "killed", job | {"signal_at": place})
         assert first.code == -signal.SIGKILL, first.output
-    stopped = job | {"signal_at": ("batch", 9), "signal": signal.SIGTERM}
+    stopped = job | {"signal_at": ("batch", 13), "signal": signal.SIGTERM}
     children = jobs.run_ranks(2, "fit_on_rank", tmp_path / "killed", stopped)
     assert [child.code for child in children] == [143, 143]
     children = jobs.run_ranks(2, "fit_on_rank", tmp_path / "killed", job)
     for child, expected in zip(children, stock, strict=True):
         assert_same_end(finished(child), expected)
     assert history_of(tmp_path / "killed") == history_of(tmp_path / "unbroken")
+    assert "verified" in checks_of(tmp_path / "killed")
 
 
 @pytest.mark.parametrize(
@@ -141,6 +144,32 @@ def test_sigterm_saves_at_the_next_boundary(place, step, jobs, tmp_path):
     )
     stock = finished(jobs.run("fit", tmp_path / "stock", job, True))
     assert_same_end(finished(jobs.run("fit", tmp_path, job)), stock)
+
+
+def test_the_runs_own_max_steps_stops_the_fit_where_it_can_go_on(jobs, tmp_path):
+    for _ in range(2):
+        limited = jobs.run(
+            "fit", tmp_path, {"traincore": {"plugins": ["checkpoint"], "max_steps": 9}}
+        )
+        assert finished(limited).position[1] == 9
+    stock = finished(jobs.run("fit", tmp_path / "stock", {}, True))
+    assert_same_end(finished(jobs.run("fit", tmp_path, {})), stock)
+
+
+@pytest.mark.parametrize("schedule", ["step", "one cycle"])
+def test_a_changed_learning_rate_is_named(schedule, jobs, tmp_path):
+    jobs.run("fit", tmp_path, {"schedule": schedule, "signal_at": ("batch", 3)})
+    child = jobs.run("fit", tmp_path, {"schedule": schedule, "lr": 0.01})
+    assert child.code == 0, child.output
+    assert 'on_change="apply"' in child.output
+
+
+def test_a_changed_learning_rate_is_applied_if_asked(jobs, tmp_path):
+    jobs.run("fit", tmp_path, {"signal_at": ("batch", 3)})
+    job = {"lr": 0.01, "traincore": {"plugins": ["checkpoint"], "on_change": "apply"}}
+    assert jobs.run("fit", tmp_path, job).code == 0
+    [group] = traincore.load(tmp_path).state["optimizer"]["param_groups"]
+    assert group["lr"] == pytest.approx(0.01 * 0.9**21)
 
 
 def test_the_redone_steps_are_checked(jobs, tmp_path):

@@ -77,6 +77,12 @@ def test_a_model_checkpoint_keeps_its_meaning_over_a_resume(settings, best, jobs
     assert loaded.metrics[best] == min(values_of(folder, *traincore.split_name(best)))
 
 
+def test_a_monitor_that_only_sounds_like_a_validations_is_left_to_lightning(jobs, tmp_path):
+    child = jobs.run("fit", tmp_path, {"callbacks": [("ModelCheckpoint", {"monitor": "late_val"})]})
+    assert finished(child).best.endswith("step=21.ckpt")
+    assert "no checkpoint has a score" in child.output
+
+
 def test_every_n_train_steps_is_the_interval_of_the_runs_checkpoints(jobs, tmp_path):
     job = {"callbacks": [("ModelCheckpoint", {"every_n_train_steps": 5})]}
     job |= {"traincore": {"plugins": ["checkpoint"]}}

@@ -49,6 +49,7 @@ class Fit:
         self._is_in_step = self._is_last_batch_unfinished = self._has_ended_pass = False
         self._is_halted = self._has_warned_of_batches = False
         self._validated_step: int | None = None
+        self._before_validation: dict[str, torch.Tensor] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -243,6 +244,7 @@ class Fit:
             return
         with self._run.evaluation("val"):
             self._validated_step = self._run.step
+            self._before_validation = dict(self._trainer.callback_metrics)
             yield
 
     def on_log(self, name: str, value: torch.Tensor, weight: int) -> None:
@@ -252,13 +254,20 @@ class Fit:
     def on_results(self, reduced: dict[str, torch.Tensor], names: set[str]) -> None:
         if self._epoch_start is None:
             return
-        # Lightning knows a metric by one name in all phases, and by NAME_step and NAME_epoch.
         phase, name = traincore.split_name(self._monitor or "")
-        if phase == self._run.phase and name not in names:
-            is_fresh = self._validated_step == self._run.step or name.rpartition("_")[0] in names
-            if is_fresh and name in self._trainer.callback_metrics:
-                reduced[name] = self._trainer.callback_metrics[name]
-        self._run.log(reduced)
+        if phase != self._run.phase or name in names:
+            self._run.log(reduced)
+        else:
+            self._run.log({**reduced, **self._monitored_value(phase, name, names)})
+
+    def _monitored_value(self, phase: str, name: str, names: set[str]) -> dict[str, Any]:
+        """Lightning knows a metric by one name in all phases, and as NAME_step and NAME_epoch."""
+        value = self._trainer.callback_metrics.get(name)
+        if phase == "val":
+            # A name that only sounds like a validation's gives no score, and must not be an error.
+            return {name: math.nan if value is self._before_validation.get(name) else value}
+        is_fresh = self._validated_step == self._run.step or name.rpartition("_")[0] in names
+        return {name: value} if is_fresh and value is not None else {}
 
     # Saving and restoring
 

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from traincore import Run
@@ -19,11 +20,14 @@ def redirect_if_rehearsed(trainer: Trainer, run_arguments: Mapping[str, Any]) ->
         return
     scratch = Run(run_arguments["folder"], plugins=[], local=True).folder.resolve()
     set_root_folder(trainer, str(scratch))
-    trainer.loggers = [
-        type(it)(scratch, version=0)
-        if type(it) in (CSVLogger, TensorBoardLogger)
-        else DummyLogger()  # type: ignore[call-arg]
-        for it in trainer.loggers
-    ]
+    trainer.loggers = [_scratch_logger(logger, scratch) for logger in trainer.loggers]
     for index, callback in enumerate(model_checkpoints(trainer)):
         callback.dirpath = str(scratch / f"lightning-checkpoints-{index}")
+
+
+def _scratch_logger(logger: Logger, scratch: Path) -> Logger:
+    """Only these two are known to write nowhere but in a folder."""
+    for kind in (CSVLogger, TensorBoardLogger):
+        if isinstance(logger, kind):
+            return kind(scratch, version=0)
+    return DummyLogger()
