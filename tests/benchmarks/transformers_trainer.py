@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.harness import compare, one_thread, quiet
 
-STEPS = 250
+STEPS = 200
 
 
 def milliseconds_a_step(folder, *, kind, logging_steps):

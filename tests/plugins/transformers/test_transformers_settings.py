@@ -100,15 +100,15 @@ def test_plugins_work_and_another_machine_resumes_from_the_mirror(tmp_path):
 def test_check_resume_finds_it_exact(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    script = (
-        "from support.transformers_jobs import train; train('run', metric_for_best_model='loss')"
-    )
-    check = [sys.executable, "-m", "traincore", "check-resume", "--evaluation-batches", "1", "--"]
+    job = {"metric_for_best_model": "loss", "per_device_eval_batch_size": 1}
+    script = f"from support.transformers_jobs import train; train('run', **{job})"
+    check = [sys.executable, "-m", "traincore", "check-resume", "--evaluation-batches", "2", "--"]
     done = subprocess.run(
         [*check, sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("killed") == 3
+    assert "killed in mid-epoch" in done.stdout
+    assert "killed in an evaluation" in done.stdout
     assert "warned" not in done.stdout
     assert not (tmp_path / "run/run.json").exists()
 

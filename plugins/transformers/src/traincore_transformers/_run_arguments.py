@@ -52,8 +52,9 @@ def run_arguments(args: TrainingArguments, given: Mapping[str, Any]) -> dict[str
     hparams = {name: value for name, value in args.to_dict().items() if name not in _NOT_HPARAMS}
     arguments = {"folder": args.output_dir, "hparams": hparams, **given}
     plugins, extra = given.get("plugins"), given.get("extra_plugins") or []
-    if plugins is None and not any(map(_names_checkpoint, _items(extra))):
-        extra = ["checkpoint", *_items(extra)] if _items(extra) else extra or ["checkpoint"]
+    is_well_typed = _items(extra) or not extra
+    if plugins is None and is_well_typed and not any(map(_names_checkpoint, _items(extra))):
+        extra = ["checkpoint", *_items(extra)]
     options = _checkpoint_options(args)
     for key, choice in (("plugins", plugins), ("extra_plugins", extra)):
         arguments[key] = [_with_options(item, options) for item in _items(choice)] or choice

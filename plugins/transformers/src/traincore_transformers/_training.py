@@ -42,7 +42,8 @@ class Training(ExitStack):
         if steps_per_epoch is None or last_step % steps_per_epoch:
             # The last epoch stays unfinished, so that a later start can be asked for more steps.
             limit = arguments.get("max_steps")
-            arguments["max_steps"] = last_step if limit is None else min(limit, last_step)
+            if limit is None or (isinstance(limit, int) and limit > last_step):
+                arguments["max_steps"] = last_step
         run = Run(**arguments)
         self._check_plugins(run)
         self.run = self.enter_context(run)
