@@ -20,7 +20,8 @@ TESTS = Path(__file__).parents[1]
 SLOW_IDS = (
     "tests/end_to_end/*",
     "tests/plugins/checkpoint/*mirror*",  # the mirror's client runs in a process of its own
-    "tests/plugins/lightning/*",  # Lightning is imported in a process of its own
+    # Lightning is imported in a process of its own.
+    *(f"tests/plugins/lightning/*_{name}.py::*" for name in ("fabric", "resume", "trainer")),
 )
 
 # Code that uses one of these names starts a process or a server.
