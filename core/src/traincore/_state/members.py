@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from traincore._compat.modules import own_parameters
 from traincore._state import entries
+from traincore._state.modules import layers_in
 from traincore._state.objects.layout import Subject
 from traincore._state.optimizers import is_optimizer, wrapping_chain
 
@@ -36,6 +38,20 @@ class Members:
         level = [(name, name, thing, False) for name, thing in state.items()]
         for _ in range(_MAX_DEPTH):
             level = [inner for each in level for inner in self._visit(*each)]
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """Like `trained_tensors`, but faster: with no names, with repeats and with non-leaves."""
+        for thing in {**self._state, **self._modules}.values():
+            if isinstance(thing, nn.Module):
+                for layer in layers_in(thing).values():
+                    yield from (each for _, each in own_parameters(layer) if each is not None)
+            else:
+                yield from entries.named_tensors({"": thing}).values()
+        for optimizer in self.optimizers.values():
+            yield from parameters_of(optimizer)
+
+    def holds_gradients(self) -> bool:
+        return any(each.is_leaf and each.grad is not None for each in self.tensors())
 
     def trained_tensors(self) -> dict[str, torch.Tensor]:
         """Each tensor that can have a gradient, under one name that is the same in each attempt."""

@@ -86,7 +86,9 @@ class GradientWatch:
     def end_step(self, step: int) -> bool:
         """Returns whether any gradient is held, without which there is nothing to watch."""
         if self._previous is None:
-            self._find_parameters()
+            if not (members := Members(self._state)).holds_gradients():
+                return False
+            self._find_parameters(members)
         for key, held in self._held.items():
             held.end()
             self._note(self._histories[key], held)
@@ -133,9 +135,8 @@ class GradientWatch:
             steps -= 1 + steps // _STEPS_PER_OVERFLOW
         return history.fate if updates >= steps else "needed"
 
-    def _find_parameters(self) -> None:
-        members, known = Members(self._state), self._histories
-        tensors = members.trained_tensors().values()
+    def _find_parameters(self, members: Members) -> None:
+        known, tensors = self._histories, (each for each in members.tensors() if each.is_leaf)
         self._histories = {id(each): known.get(id(each)) or _History(each) for each in tensors}
         self._optimizer_of = {
             id(p): o for o in members.optimizers.values() for p in parameters_of(o)

@@ -16,8 +16,10 @@ gradient, but not one whose gradient is zero."""
 def capture(state: Mapping[str, Any], watch: GradientWatch, step: int) -> Gradients:
     """The gradients that a later step may use. The tensors are the live ones."""
     pending: Gradients = {}
+    if not (members := Members(state)).holds_gradients():
+        return pending
     fates = watch.fates(step)
-    for name, parameter in Members(state).trained_tensors().items():
+    for name, parameter in members.trained_tensors().items():
         gradient = parameter.grad
         if gradient is None or _has_pending_sum(gradient):
             continue

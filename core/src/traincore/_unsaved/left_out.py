@@ -100,7 +100,7 @@ class UnsavedState:
         for optimizer in members.optimizers.values():
             if isinstance(inner := wrapping_chain(optimizer)[-1], torch.optim.Optimizer):
                 self._seen.setdefault(inner, _Seen(_rates(inner)))
-        tensors = set(map(id, members.trained_tensors().values()))
+        tensors = set(map(id, members.tensors())) if self._seen else set()
         alive = ((each, self._seen.get(each)) for ref in self._seen.keyrefs() if (each := ref()))
         return {
             optimizer: seen

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -34,11 +34,13 @@ class PendingFiles:
     writers: FileWriters
     non_finite: NonFiniteCounts
     """The writers fill this in as they run."""
-    parameters: Container[tuple[str, str]]
-    """Each parameter's entry, with its name in that entry's file or its shard key."""
+    parameters: Mapping[str, Container[str]]
+    """For each entry, the names of the parameters in its file."""
+    sharded_parameters: Mapping[str, str]
+    """The entry for each shard key that is a parameter's."""
 
     def is_parameter(self, entry: str, name: str) -> bool:
-        return (entry, name) in self.parameters
+        return name in self.parameters.get(entry, ()) or self.sharded_parameters.get(name) == entry
 
 
 def file_names(snapshot: Snapshot) -> dict[str, str]:
@@ -80,7 +82,7 @@ def prepare_files(
     else:
         copies = staging.copy(files)
         writers = {name: partial(write_staged, *copy, counts) for name, copy in copies.items()}
-    return PendingFiles(writers, counts, encoder.parameters)
+    return PendingFiles(writers, counts, encoder.parameters, encoder.sharded_parameters)
 
 
 def load(path: Path, meshes: Sequence[Any] = ()) -> Snapshot:

@@ -54,12 +54,13 @@ class Encoder:
         """The `DTensor`s, by the keys that the trees use for them."""
         self.sharded_parameters: dict[str, str] = {}
         """The entry for each key of `sharded` that is a parameter."""
-        self.parameters: set[tuple[str, str]] = set()
-        """Each parameter's entry, with its name in that entry's file or its key in `sharded`."""
+        self.parameters: dict[str, Container[str]] = {}
+        """For each entry, the names of the parameters in its file."""
         self._parameter_addresses = parameter_addresses
         self._allow_lazy = allow_lazy
         self._dense: list[torch.Tensor] = []
         self._dense_attributes: list[dict[str, Any]] = []
+        self._groups: dict[tuple[str, torch.dtype], tuple[str, torch.dtype]] = {}
         # The rest describes the file that is being encoded.
         self._entry: str | None = None
         self._label = ""
@@ -68,7 +69,9 @@ class Encoder:
         self._names_by_address: dict[int, str] = {}
 
     def encode_entry(self, entry: str, value: Any) -> TensorFile:
-        return self._encode_file(entry, entry_label(entry), value)
+        file = self._encode_file(entry, entry_label(entry), value)
+        self.parameters[entry] = file.parameters
+        return file
 
     def encode_internal(self, value: Any) -> TensorFile:
         return self._encode_file(None, "The state of a plugin or loader, at ", value)
@@ -193,13 +196,14 @@ class Encoder:
             attributes["order"] = sorted(
                 range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True
             )
-        if tensor.dtype not in DTYPE_NAMES:
+        if dtype not in DTYPE_NAMES:
             attributes |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
             tensor = tensor.contiguous().reshape(-1).view(torch.uint8)
         name = self._store(tensor, path)
         if is_parameter and self._entry is not None:
-            self._stored_parameters[name] = self._entry, dtype
-            self.parameters.add((self._entry, name))
+            # One tuple for each of many tensors would trigger a full garbage collection.
+            group = self._entry, dtype
+            self._stored_parameters[name] = self._groups.setdefault(group, group)
         return ["tensor", name, attributes]
 
     def _dtensor(self, tensor: Any, path: KeyPath) -> Any:
@@ -209,7 +213,6 @@ class Encoder:
         self.sharded[key] = tensor.detach()
         if self._entry is not None and address_of(tensor) in self._parameter_addresses:
             self.sharded_parameters[key] = self._entry
-            self.parameters.add((self._entry, key))
         placements = [describe_placement(each) for each in tensor.placements]
         mesh = tensor.device_mesh.mesh_dim_names
         return ["dtensor", key, str(tensor.dtype), list(tensor.shape), mesh, placements]

@@ -35,7 +35,7 @@ def parameter_addresses(state: Mapping[str, Any], saved: Mapping[str, Any]) -> s
             if isinstance(found, torch.Tensor):
                 addresses.add(address_of(found) if _is_parameter(found) else 0)
             elif isinstance(found, nn.Module):
-                in_modules += found.parameters()
+                in_modules += _parameters_of(found)
             elif id(found) not in visited:  # a scheduler refers to its optimizer too
                 visited.add(id(found))
                 addresses.update(map(address_of, _parameters_of(found)))
@@ -66,6 +66,8 @@ def _is_parameter(tensor: torch.Tensor) -> bool:
 def address_of(tensor: torch.Tensor) -> int:
     """Where this rank's values of the tensor start in memory, or 0 if it has none."""
     try:
+        if type(tensor) is nn.Parameter and tensor.layout is torch.strided:  # the fast path
+            return tensor.data_ptr()
         return _values_of(tensor).data_ptr()
     except (RuntimeError, ValueError):  # a lazy parameter, or a subclass with no storage
         return 0
@@ -124,7 +126,8 @@ def _attributes_of(thing: object) -> list[Any]:
 
 def _parameters_of(owner: nn.Module | Optimizer) -> Iterable[torch.Tensor]:
     if isinstance(owner, nn.Module):
-        return owner.parameters()
+        # Removing repeats would hash each tensor, which doubles the time.
+        return (each for _, each in owner.named_parameters(remove_duplicate=False))
     return (each for group in getattr(owner, "param_groups", ()) for each in group["params"])
 
 
