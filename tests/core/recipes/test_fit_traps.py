@@ -93,7 +93,8 @@ def test_the_last_evaluation_leaves_no_trace_in_a_run_that_goes_on(tmp_path, epo
     outcomes = []
     for folder in (tmp_path / "parts", tmp_path / "whole"):
         with job.run(folder) as run:
-            outcomes.append((job.fit(run), history(folder)))
+            result = job.fit(run)
+        outcomes.append((result, history(folder)))  # the journal is whole once the run has closed
     assert outcomes[0] == outcomes[1]
 
 
