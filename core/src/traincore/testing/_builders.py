@@ -50,6 +50,7 @@ def make_event(kind: type[E], **given: Any) -> E:
         "batches": 0,
         "length": 10,
         "text": "an alert",
+        "result": "verified",
         "checkpoint": Checkpoint(path=Path("checkpoints", f"step-{step}"), step=step, epoch=epoch),
     }
     return kind(**{f.name: usual[f.name] for f in fields(kind) if f.name in usual} | given)
