@@ -1,6 +1,7 @@
 """The buffer into which a save copies the state, so that training can go on during the write."""
 
 import mmap
+import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from traincore_checkpoint._compat import pin_memory, unpin_memory
 from traincore_checkpoint._tensor_file import TensorFile, round_up
 
 _HEADROOM = 1 << 20  # bytes for the core's own state, and for entries that grow a little
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's values, which `mmap` may not name
 
 
 class StagingBuffer:
@@ -80,11 +82,13 @@ class StagingBuffer:
         self._free()
         size = round_up(size + size // 128 + _HEADROOM)
         self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        # Without MADV_DONTFORK, each fork of a loader's workers would mark the pages copy-on-write,
-        # and the next copy would fault on all of them.
-        for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):
-            with suppress(AttributeError, OSError):
-                self._memory.madvise(getattr(mmap, advice))
+        # Without MADV_WIPEONFORK, each fork of a loader's workers would mark the pages
+        # copy-on-write, and the next copy would fault on all of them. MADV_DONTFORK is unsafe: a
+        # worker reuses the addresses, and crashes when its garbage collector unmaps the buffer.
+        if sys.platform == "linux":
+            for advice in (_MADV_WIPEONFORK, _MADV_HUGEPAGE):
+                with suppress(OSError):
+                    self._memory.madvise(advice)
         with torch.inference_mode(False):
             self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
 
