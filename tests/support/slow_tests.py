@@ -1,7 +1,7 @@
 """Decides which tests get the marker `slow`, which `make check` leaves out.
 
 A test is slow if it starts a process or a server, itself or through a fixture or a function in
-`tests/`. So are property tests, and all but the first cases of a parametrized test. To leave out
+`tests/`. So are property tests, and all but the first case of a parametrized test. To leave out
 one more, mark it `@pytest.mark.slow`, or add a pattern below. `make check ARGS=--durations=30`
 shows the candidates.
 """
@@ -20,6 +20,11 @@ TESTS = Path(__file__).parents[1]
 SLOW_IDS = (
     "tests/end_to_end/*",
     "tests/plugins/checkpoint/*mirror*",  # the mirror's client runs in a process of its own
+    "*worker*",  # so do a loader's workers
+    # These resume at every boundary, or import large libraries.
+    *(f"tests/core/data/test_{name}.py::*" for name in ("accelerate", "streaming", "loaders")),
+    *(f"tests/core/data/test_{name}.py::*" for name in ("loader_state", "several_runs")),
+    "tests/core/loop/test_loop_shapes.py::*",
     # Lightning is imported in a process of its own.
     *(f"tests/plugins/lightning/*_{name}.py::*" for name in ("fabric", "resume", "trainer")),
 )
@@ -27,7 +32,7 @@ SLOW_IDS = (
 # Code that uses one of these names starts a process or a server.
 SLOW_NAMES = frozenset({"subprocess", "Child", "NotebookClient", "Standin", "point_wandb_at"})
 
-FAST_CASES_PER_TEST = 2
+FAST_CASES_PER_TEST = 1
 
 
 def slow_among(items):
