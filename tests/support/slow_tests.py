@@ -24,7 +24,11 @@ SLOW_IDS = (
     # These resume at every boundary, or import large libraries.
     *(f"tests/core/data/test_{name}.py::*" for name in ("accelerate", "streaming", "loaders")),
     *(f"tests/core/data/test_{name}.py::*" for name in ("loader_state", "several_runs")),
+    *(f"tests/core/state/test_{name}.py::*" for name in ("attributes", "optimizers")),
+    "tests/core/changes/test_on_change.py::test_a_*",
     "tests/core/loop/test_loop_shapes.py::*",
+    "*::test_any_field_of_a_manifest_*",
+    "*::test_the_manuals_code_runs",
     # Lightning is imported in a process of its own.
     *(f"tests/plugins/lightning/*_{name}.py::*" for name in ("fabric", "resume", "trainer")),
 )
