@@ -377,9 +377,21 @@ def test_hparams_as_deep_as_a_run_takes_load_and_a_deeper_manifest_is_refused(tm
     forged = replace(_reading.read_manifest(run.outcome.checkpoint.path), hparams=nested(64))
     with pytest.raises(DamagedCheckpointError, match="nests deeper than 64"):
         _manifest.parse_manifest(forged.to_bytes(), "manifest")
-    newer = forged.to_bytes().replace(b'"format_version": 1', b'"format_version": 2')
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    newer = forged.to_bytes().replace(b'"format_version": 1', b'"format_version": 3')
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         _manifest.parse_manifest(newer, "manifest")
+
+
+def test_a_feature_makes_format_2_and_an_unknown_one_is_refused_by_name(tmp_path):
+    manifest = _reading.read_manifest(checkpoint := save(tmp_path, {}))
+    assert "features" not in json.loads(manifest.to_bytes())
+    data = replace(manifest, features=frozenset({"of-the-future"})).to_bytes()
+    assert json.loads(data)["format_version"] == 2
+    (checkpoint / "manifest.json").write_bytes(data)
+    with pytest.raises(CheckpointError, match=r"needs of-the-future.*Upgrade") as refusal:
+        resume(tmp_path, {})
+    assert not isinstance(refusal.value, DamagedCheckpointError)
+    assert checkpoint.exists()
 
 
 json_values = st.recursive(

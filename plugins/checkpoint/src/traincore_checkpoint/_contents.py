@@ -38,6 +38,8 @@ class PendingFiles:
     """For each entry, the names of the parameters in its file."""
     sharded_parameters: Mapping[str, str]
     """The entry for each shard key that is a parameter's."""
+    features: set[str]
+    """The manifest's `FEATURES` that a reader of these files must know."""
 
     def is_parameter(self, entry: str, name: str) -> bool:
         return name in self.parameters.get(entry, ()) or self.sharded_parameters.get(name) == entry
@@ -82,7 +84,9 @@ def prepare_files(
     else:
         copies = staging.copy(files)
         writers = {name: partial(write_staged, *copy, counts) for name, copy in copies.items()}
-    return PendingFiles(writers, counts, encoder.parameters, encoder.sharded_parameters)
+    return PendingFiles(
+        writers, counts, encoder.parameters, encoder.sharded_parameters, encoder.features
+    )
 
 
 def load(path: Path, meshes: Sequence[Any] = ()) -> Snapshot:

@@ -56,6 +56,8 @@ class Encoder:
         """The entry for each key of `sharded` that is a parameter."""
         self.parameters: dict[str, Container[str]] = {}
         """For each entry, the names of the parameters in its file."""
+        self.features: set[str] = set()
+        """The manifest's `FEATURES` that a reader of these files must know."""
         self._parameter_addresses = parameter_addresses
         self._allow_lazy = allow_lazy
         self._dense: list[torch.Tensor] = []

@@ -15,7 +15,9 @@ from traincore import CheckpointError, DamagedCheckpointError
 from traincore_checkpoint._retention import EarlierRules, PermanentRule, RetentionPolicy
 
 MANIFEST_FILE = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FEATURES: frozenset[str] = frozenset()
+"""What a checkpoint may hold that format 1 cannot. One that holds none is written as format 1."""
 MAX_SIZE = 16 << 20
 MAX_NESTING = 64
 _PLAIN_PATH = re.compile(r"\w[\w.-]*")
@@ -61,19 +63,23 @@ class Manifest:
     """What earlier starts with other options kept for good."""
     last_restart: int = 0
     """The number of the last attempt with `resume="restart"` before this save, or 0."""
+    features: frozenset[str] = frozenset()
+    """The `FEATURES` that a reader must know. Any of them makes this format 2."""
 
     @cached_property
     def size(self) -> int:
         return len(self.to_bytes()) + sum(file.size for file in self.files.values())
 
     def to_bytes(self) -> bytes:
-        fields = {"format_version": FORMAT_VERSION, **asdict(replace(self, earlier_rules={}))}
+        version = FORMAT_VERSION if self.features else 1
+        fields = {"format_version": version, **asdict(replace(self, earlier_rules={}))}
+        fields["features"] = sorted(self.features)
         fields["metrics"] = json_numbers(self.metrics)
         fields["scores"] = json_numbers(self.scores)
         fields["earlier_rules"] = [
             {**asdict(rule), "last_step": step} for rule, step in self.earlier_rules.items()
         ]
-        for name in ("finite", "allowed_infinities", "earlier_rules", "last_restart"):
+        for name in ("finite", "allowed_infinities", "earlier_rules", "last_restart", "features"):
             if not fields[name] and fields[name] is not False:
                 del fields[name]
         data = json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode() + b"\n"
@@ -103,6 +109,11 @@ def parse_manifest(data: bytes, source: object) -> Manifest:
         _check_nesting(fields)
         if checksum != _checksum(fields):
             raise ValueError("its checksum is wrong")
+        if unknown := sorted(set(fields.get("features", ())) - FEATURES):
+            raise CheckpointError(
+                f"{source} needs {', '.join(unknown)[:200]}, which this core-plugin-checkpoint "
+                "does not know. Upgrade it."
+            )
         return _from_fields(fields)
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as e:
         raise DamagedCheckpointError(f"{source} is damaged: {e}.") from e
@@ -149,6 +160,7 @@ def _from_fields(fields: Mapping[str, Any]) -> Manifest:
         allowed_infinities={k: int(n) for k, n in fields.get("allowed_infinities", {}).items()},
         earlier_rules=dict(map(_earlier_rule, fields.get("earlier_rules", ()))),
         last_restart=int(fields.get("last_restart", 0)),
+        features=frozenset(fields.get("features", ())),
     )
 
 

@@ -31,6 +31,7 @@ class ShardReport:
 
     files: Mapping[str, FileChecksum]
     non_finite: NonFiniteCounts
+    features: set[str]
 
 
 class CheckpointStore:
@@ -100,7 +101,8 @@ class CheckpointStore:
         name = base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
 
         def write(files: PendingFiles) -> ShardReport:
-            return ShardReport(self._directory.write_partial(name, files.writers), files.non_finite)
+            checksums = self._directory.write_partial(name, files.writers)
+            return ShardReport(checksums, files.non_finite, files.features)
 
         return self._write(snapshot, state, rank, write)
 
@@ -142,10 +144,14 @@ class CheckpointStore:
             for report in wait_for_shards():
                 checksums |= report.files
                 files.non_finite.add(report.non_finite)
+                files.features.update(report.features)
             if files.non_finite.nans.total() or files.non_finite.infinities.total():
                 self.kept = scan_unchecked(directory.path, self.kept, files.is_parameter)
             earlier_rules = Retention.of(self.kept, self._policy).earlier_rules
-            manifest = replace(draft, files=checksums, earlier_rules=earlier_rules)
+            features = frozenset(files.features)
+            manifest = replace(
+                draft, files=checksums, earlier_rules=earlier_rules, features=features
+            )
             return with_verdict(manifest, files.non_finite, self.kept)
 
         manifest = directory.commit(draft.name, files.writers, make_manifest)
