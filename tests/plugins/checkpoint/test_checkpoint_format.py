@@ -22,6 +22,7 @@ import traincore
 from traincore import CheckpointError, DamagedCheckpointError, Run, StateError
 from traincore_checkpoint import _contents, _manifest, _reading
 from traincore_checkpoint._decoding import Decoder
+from traincore_checkpoint._mapped_files import MappedFiles
 
 
 def save(folder, state, **options):
@@ -450,7 +451,7 @@ def test_a_forged_tree_gives_a_value_or_our_own_error(tmp_path):
             tensors, tmp_path / "forged", {"traincore.tree": json.dumps(tree)}
         )
         try:
-            _contents.read(tmp_path / "forged", Decoder(print))
+            _contents.read(tmp_path / "forged", Decoder(print), MappedFiles())
             outcomes.add("read")
         except CheckpointError:
             outcomes.add("refused")

@@ -14,6 +14,7 @@ from traincore._plugins.hookspecs import StoreHooks
 from traincore._plugins.loader import add_installed
 from traincore._plugins.manager import PluginManager
 from traincore._state import entries
+from traincore._state.saved_tensors import releasing
 from traincore._state.trees import copy_tree, meshes_in
 from traincore._types.checkpoints import Checkpoint, Snapshot
 from traincore._types.errors import ConfigError
@@ -40,13 +41,15 @@ class Loaded:
     @cached_property
     def state(self) -> dict[str, Any]:
         """What each entry of the state held, on the CPU: a plain dict, or a `state_dict`."""
-        state: dict[str, Any] = copy_tree(dict(self._snapshot.state))
+        with releasing(self._snapshot.release):
+            state: dict[str, Any] = copy_tree(dict(self._snapshot.state))
         return state
 
     def restore(self, state: Mapping[str, object]) -> None:
         """Restore some or all entries in place, on whatever devices they are."""
         saved, kept = self._snapshot.state, self._snapshot.internal["kept"]
-        entries.restore(entries.check_entries(state), saved, kept["devices"], self.path, kept)
+        with releasing(self._snapshot.release):
+            entries.restore(entries.check_entries(state), saved, kept["devices"], self.path, kept)
 
 
 def load(

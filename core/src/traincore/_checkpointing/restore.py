@@ -19,12 +19,11 @@ def restore(
 ) -> ResumePoint:
     """Load the state in place. Returns the point with this rank's position, and no state."""
     snapshot = _for_rank(point.snapshot, ranks.rank, ranks.size)
-    kept, path = snapshot.internal["kept"], point.checkpoint.path
     on_change.restore_and_compare(
-        registry.state, partial(registry.restore, snapshot.state, kept, path)
+        registry.state, partial(registry.restore, snapshot, point.checkpoint.path)
     )
     on_change.report_if_complete()
-    return replace(point, snapshot=replace(snapshot, state={}))  # which frees the files' memory
+    return replace(point, snapshot=replace(snapshot, state={}, release=None))
 
 
 def _for_rank(snapshot: Snapshot, rank: int, size: int) -> Snapshot:

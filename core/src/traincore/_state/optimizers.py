@@ -1,5 +1,6 @@
 """Loading an optimizer, and repairing what torch's `load_state_dict` changes on the way."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -33,6 +34,14 @@ def parameter_dtypes(optimizer: Any) -> str | list[str]:
     dtypes = [parameter.dtype for parameter in _parameters(optimizer)]
     names = {dtype: str(dtype) for dtype in set(dtypes)}
     return str(dtypes[0]) if len(names) == 1 else [names[dtype] for dtype in dtypes]
+
+
+def free_state(optimizer: Any, saved: Any) -> None:
+    """Drop the state that loading `saved` would replace, so that memory never holds both."""
+    inner = wrapping_chain(optimizer)[-1]
+    replaces = type(inner).load_state_dict is torch.optim.Optimizer.load_state_dict
+    if replaces and getattr(optimizer, "state", None) is inner.state and _saved_states(saved):
+        inner.state = defaultdict(dict)
 
 
 def load(optimizer: Any, saved: Any, dtypes: str | list[str] | None) -> None:

@@ -8,9 +8,11 @@ from traincore._state.checksums import checksum
 from traincore._state.generators import GENERATOR_TYPES
 from traincore._state.objects.state import ObjectState
 from traincore._state.restoration import Restoration
+from traincore._state.saved_tensors import Release, releasing
 from traincore._state.tracking import DETAILS, EntryTracker, details_of
 from traincore._state.trees import copy_tree
 from traincore._state.views import named_tensors, view_of
+from traincore._types.checkpoints import Snapshot
 from traincore._types.errors import StateError
 
 
@@ -40,6 +42,9 @@ class StateRegistry:
         self._is_training = False
         self._restoration: Restoration | None = None
         self._is_restoring = False
+        # What the checkpoint holds, from the restore until its position is reached.
+        self._saved: Mapping[str, Any] = {}
+        self._release: Release | None = None
 
     @property
     def unrestored(self) -> list[str]:
@@ -81,11 +86,14 @@ class StateRegistry:
                 rest[key][name] = value
         return state, rest
 
-    def restore(self, state: Mapping[str, Any], rest: Mapping[str, Any], source: object) -> None:
+    def restore(self, snapshot: Snapshot, source: object) -> None:
         """Restore a checkpoint, except what `finish_restore` sets at its position."""
+        self._saved, self._release = snapshot.state, snapshot.release
+        rest = snapshot.internal["kept"]
         self._restoration = Restoration(self.state, self._trackers, rest, source)
         self._is_restoring = True
-        self._restoration.start(state)
+        with releasing(self._release):
+            self._restoration.start(snapshot.state)
         self._load_plugins(rest, source)
 
     def add(self, name: str, thing: object) -> bool:
@@ -98,7 +106,8 @@ class StateRegistry:
         self._trackers[name] = EntryTracker(thing)
         if self._restoration is not None and self._is_restoring:
             try:
-                self._restoration.add(name, thing)
+                with releasing(self._release):
+                    self._restoration.add(name, thing)
             except BaseException:
                 del self._trackers[name]
                 raise
@@ -116,14 +125,19 @@ class StateRegistry:
                 tracker.before_training()
 
     def copy_for_rollback(self, names: Iterable[str] | None = None) -> Callable[[], None]:
-        """Copy the state, or some of it, and return a function that puts it back."""
+        """Return a function that puts the state, or some of it, back as it is now.
+
+        Large tensors that are still as the checkpoint has them are not copied.
+        """
         chosen = {name: self.state[name] for name in (self.state if names is None else names)}
         state, rest = self.capture()
         needed = ("devices", "plugin_devices", *entries.LOADING_DETAILS)
         rest = {key: rest[key] for key in needed} | {
             "plugins": rest["plugins"] if names is None else {}
         }
-        state, rest = copy_tree(({name: state[name] for name in chosen}, rest))
+        state, release = {name: state[name] for name in chosen}, self._release
+        with releasing(release):
+            state, rest = copy_tree((state, rest))
         groups = {
             name: param_groups.groups_of(thing)
             for name, thing in chosen.items()
@@ -137,7 +151,9 @@ class StateRegistry:
             loaded = {name: thing for name, thing in chosen.items() if name not in postponed}
             for name in groups.keys() & loaded.keys():
                 param_groups.arrange(loaded[name], groups[name])
-            entries.restore(loaded, state, rest["devices"], source, rest)
+                optimizers.free_state(loaded[name], state[name])
+            with releasing(release):
+                entries.restore(loaded, state, rest["devices"], source, rest)
             self._load_plugins(rest, source)
 
         return roll_back
@@ -150,9 +166,14 @@ class StateRegistry:
         if self._restoration is not None:
             self._restoration.finish()
         self._is_restoring = False
+        self.close_checkpoint()
         for name, tracker in self._trackers.items():
             tracker.finish_restore(details_of(name, rest), has_attributes="attributes" in rest)
         self.restore_generators(rest["generators"])
+
+    def close_checkpoint(self) -> None:
+        """Let go of the checkpoint's tensors, and so of their memory or files."""
+        self._saved, self._release = {}, None
 
     def _load_plugins(self, rest: Mapping[str, Any], source: object) -> None:
         saved = {k: v for k, v in self._plugins.items() if k in rest["plugins"]}

@@ -52,3 +52,6 @@ class Snapshot:
     """Blocks until the journal is on disk up to here. Call it, on any thread, before committing."""
     wait_for_shards: Callable[[], Sequence[Any]] = field(default=tuple, compare=False, repr=False)
     """Blocks until the other ranks' `save_shards` are done, and returns what they reported."""
+    release: Callable[[Any], None] | None = field(default=None, compare=False, repr=False)
+    """Set on loading by a store that maps its files. It is called with each large tensor or view
+    that has been read, so that the store can unmap its pages. The tensor must stay usable."""

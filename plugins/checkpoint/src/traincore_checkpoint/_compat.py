@@ -38,6 +38,11 @@ def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether torch may have changed the tensor in place since it was made."""
+    return tensor.is_inference() or tensor._version > 0
+
+
 def pin_memory(buffer: torch.Tensor) -> bool:
     """Pin a CPU tensor's memory in place, and return whether CUDA accepted it.
 

@@ -1,6 +1,5 @@
 """Turning a snapshot into a checkpoint's files, and those files back into a snapshot."""
 
-import json
 import re
 from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
@@ -9,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 import xxhash
 
@@ -17,12 +15,14 @@ from traincore import CheckpointError, Snapshot
 from traincore_checkpoint._decoding import Decoder
 from traincore_checkpoint._directory import CHECKPOINTS_FOLDER
 from traincore_checkpoint._encoding import Encoder
+from traincore_checkpoint._hparams import check_hparams
 from traincore_checkpoint._manifest import MANIFEST_FILE, FileWriters
+from traincore_checkpoint._mapped_files import MappedFiles
 from traincore_checkpoint._non_finite import NonFiniteCounts
 from traincore_checkpoint._reading import OpenCheckpoint
 from traincore_checkpoint._shards import SHARD_PREFIX, ShardReader, local_shards, shard_file
 from traincore_checkpoint._staging import StagingBuffer
-from traincore_checkpoint._tensor_file import TREE_KEY, TensorFile, write_live, write_staged
+from traincore_checkpoint._tensor_file import TensorFile, write_live, write_staged
 
 INTERNAL_FILE = "traincore.internal.safetensors"
 
@@ -61,7 +61,8 @@ def file_names(snapshot: Snapshot) -> dict[str, str]:
 
 
 def check(snapshot: Snapshot) -> None:
-    """Raise `StateError` if the snapshot could not be saved."""
+    """Raise `StateError` or `CheckpointError` if the snapshot could not be saved."""
+    check_hparams(snapshot.hparams)
     for file in _encode(snapshot, 0, Encoder(allow_lazy=True)).values():
         file.header()
 
@@ -103,10 +104,10 @@ def load(path: Path, meshes: Sequence[Any] = ()) -> Snapshot:
         if INTERNAL_FILE not in manifest.files:
             raise CheckpointError(f"{path} lists no {INTERNAL_FILE}, so it holds no position.")
         shards = ShardReader(checkpoint, meshes, is_verified=not meshes)
-        decoder = Decoder(shards.make_target)
+        decoder, files = Decoder(shards.make_target), MappedFiles()
 
         def read_file(name: str) -> Any:
-            return read(checkpoint.readable_path(name), decoder, shown_as=path / name)
+            return read(checkpoint.readable_path(name), decoder, files, shown_as=path / name)
 
         snapshot = Snapshot(
             run_id=manifest.run_id,
@@ -117,18 +118,19 @@ def load(path: Path, meshes: Sequence[Any] = ()) -> Snapshot:
             hparams=manifest.hparams,
             state={entry: read_file(name) for entry, name in manifest.state.items()},
             internal=read_file(INTERNAL_FILE),
+            release=files.release if files.has_large_tensors else None,
         )
         shards.fill_targets()
     return snapshot
 
 
-def read(path: Path, decoder: Decoder, shown_as: Path | None = None) -> Any:
+def read(path: Path, decoder: Decoder, files: MappedFiles, shown_as: Path | None = None) -> Any:
     """Decode one verified file."""
     # A device context slows every call to torch, so it is entered only if the default is not CPU.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     try:
-        with on_cpu, safetensors.safe_open(path, "pt") as file:
-            return decoder.decode(json.loads(file.metadata()[TREE_KEY]), file.get_tensor)
+        with on_cpu:
+            return decoder.decode(*files.open(path))
     except Exception as error:
         # The checksum was right, so this is not damage. Trying an older checkpoint would hide it.
         raise CheckpointError(

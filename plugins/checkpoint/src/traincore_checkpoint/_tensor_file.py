@@ -1,8 +1,8 @@
 """Writing one safetensors file.
 
-The safetensors library does all the reading, but its writer can neither checksum as it writes nor
-write straight from a prepared buffer. Direct I/O from that buffer skips the copy into the page
-cache, which would take CPU time from training. docs/performance.md has the measurements.
+The safetensors library can neither checksum as it writes nor write straight from a prepared
+buffer. Direct I/O from that buffer skips the copy into the page cache, which would take CPU time
+from training. docs/performance.md has the measurements.
 """
 
 import errno
