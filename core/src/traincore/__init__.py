@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from traincore._run.run import Run
     from traincore._sinks.dashboard import Dashboard
     from traincore._state.objects.state import attributes
+    from traincore._types.batches import Columns, RecordBatch, by_column
     from traincore._types.checkpoints import Checkpoint, Snapshot
     from traincore._types.errors import (
         CheckpointError,
@@ -70,6 +71,7 @@ __all__ = [
     "ClientError",
     "ClientProcess",
     "ClientTimeoutError",
+    "Columns",
     "ConfigError",
     "DamagedCheckpointError",
     "Dashboard",
@@ -88,6 +90,7 @@ __all__ = [
     "Progress",
     "RankError",
     "Record",
+    "RecordBatch",
     "ResumeChecked",
     "Run",
     "RunInfo",
@@ -100,6 +103,7 @@ __all__ = [
     "TraincoreError",
     "attributes",
     "best_first",
+    "by_column",
     "check_monitor",
     "evaluate",
     "fit",
@@ -126,6 +130,7 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
+    "_types.batches": "Columns RecordBatch by_column",
     "_types.checkpoints": "Checkpoint Snapshot",
     "_types.errors": "CheckpointError ConfigError DamagedCheckpointError HistoryError LogError "
     "RankError SinkError StateError TraincoreError",

@@ -1,25 +1,22 @@
 """The binary format of a journal file: after the first line, frames with a checksum each.
 
-A frame holds a batch of consecutive records. docs/run-folder.md describes the format. Rows are
-packed with `struct` and not as JSON, because formatting floats is most of the cost of text.
+A frame holds a batch of consecutive records. docs/run-folder.md describes the format.
 """
 
-import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
-from types import MappingProxyType
+from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from traincore._types.records import Record
+from traincore._history.rows import PackedRows, pack, unpack
+from traincore._types.batches import RecordBatch
 
 MAX_PAYLOAD = 1 << 28
 _MAGIC = b"\xf7TCJ"
 _FIELDS = struct.Struct("<QIII")  # first record's number, records, payload's size and CRC-32
 _UINT32 = struct.Struct("<I")
 _HEADER_SIZE = len(_MAGIC) + _FIELDS.size + _UINT32.size
-_ROW = "<Iqqd"  # the index of the row's shape (phase, names, types), step, epoch, time
 _SEARCH_CHUNK = 1 << 16
 
 
@@ -40,21 +37,10 @@ class FrameHeader(NamedTuple):
         return self.offset + self.size
 
 
-def encode(records: Sequence[Record]) -> bytes:
-    """One frame for records with consecutive numbers and no media."""
-    shapes: list[tuple[str, list[str], str]] = []
-    packers: dict[tuple[object, ...], tuple[int, struct.Struct]] = {}
-    rows = []
-    for record in records:
-        values = record.values.values()
-        key = (record.phase, *record.values, *map(type, values))
-        if (known := packers.get(key)) is None:
-            kinds = "".join("q" if type(value) is int else "d" for value in values)
-            known = packers[key] = len(shapes), struct.Struct(_ROW + kinds)
-            shapes.append((record.phase, list(record.values), kinds))
-        rows.append(known[1].pack(known[0], record.step, record.epoch, record.time, *values))
-    payload = b"".join([json.dumps(shapes).encode(), b"\n", *rows])
-    fields = _FIELDS.pack(records[0].number, len(records), len(payload), zlib.crc32(payload))
+def encode(batch: RecordBatch) -> bytes:
+    """One frame for records with consecutive numbers. Their media are left out."""
+    payload = pack(batch)
+    fields = _FIELDS.pack(batch.groups[0].numbers[0], len(batch), len(payload), zlib.crc32(payload))
     return b"".join([_MAGIC, fields, _UINT32.pack(zlib.crc32(fields)), payload])
 
 
@@ -94,33 +80,17 @@ def skip_to(file: BinaryIO, number: int) -> int:
     return offset
 
 
-def decode(file: BinaryIO, frame: FrameHeader, skip_train: bool = False) -> list[Record] | None:
-    """A frame's records, or None if it is torn or damaged."""
+def decode(
+    file: BinaryIO, frame: FrameHeader, after: int, last: int, skip_train: bool
+) -> PackedRows | None:
+    """A frame's records above `after` and up to `last`, or None if it is torn or damaged."""
     file.seek(frame.offset)
     payload = file.read(min(frame.size, MAX_PAYLOAD))
     if len(payload) != frame.size or zlib.crc32(payload) != frame.crc:
         return None
+    numbers = range(frame.first, frame.first + frame.records)
+    wanted = range(max(numbers.start, after + 1), min(numbers.stop, last + 1))
     try:
-        return _rows(payload, frame, skip_train)
+        return unpack(payload, numbers, wanted, skip_train)
     except (ValueError, TypeError, LookupError, RecursionError, struct.error):
         return None
-
-
-def _rows(payload: bytes, frame: FrameHeader, skip_train: bool) -> list[Record]:
-    offset = payload.index(b"\n") + 1
-    shapes = []
-    for phase, names, kinds in json.loads(payload[:offset]):
-        if set(kinds) - {"q", "d"}:
-            raise ValueError(kinds)
-        shapes.append((phase, names, struct.Struct(_ROW + kinds)))
-    records: list[Record] = []
-    if skip_train and all(phase == "train" for phase, _, _ in shapes):
-        return records
-    for number in range(frame.first, frame.first + frame.records):
-        phase, names, row = shapes[_UINT32.unpack_from(payload, offset)[0]]
-        if not (skip_train and phase == "train"):
-            _, step, epoch, time, *values = row.unpack_from(payload, offset)
-            by_name = MappingProxyType(dict(zip(names, values, strict=True)))
-            records.append(Record(number, step, epoch, time, phase, by_name))
-        offset += row.size
-    return records

@@ -8,6 +8,7 @@ from pathlib import Path
 from traincore._folder.run_file import RUN_FILE
 from traincore._history import frames
 from traincore._history.lineage import ENDLESS, Span, journal_file, latest_attempt, lineage
+from traincore._history.rows import PackedRows
 from traincore._types.errors import ConfigError, HistoryError
 from traincore._types.records import Record
 from traincore._utils.messages import warn
@@ -53,6 +54,11 @@ class JournalReader:
         self._spans = spans
 
     def read(self, after: int, until: int) -> Iterator[Record]:
+        for rows in self.read_packed(after, until):
+            yield from rows.batch()
+
+    def read_packed(self, after: int, until: int) -> Iterator[PackedRows]:
+        """The same records, a frame at a time, with no Python object for any value."""
         for attempt, last in self._spans:
             last = min(last, until)
             if last > after:
@@ -62,7 +68,7 @@ class JournalReader:
                     raise HistoryError(f"Cannot read the history: {error}.") from error
                 after = last
 
-    def _read_file(self, attempt: int, after: int, last: int) -> Iterator[Record]:
+    def _read_file(self, attempt: int, after: int, last: int) -> Iterator[PackedRows]:
         path = journal_file(self._folder, attempt)
         with suppress(FileNotFoundError), path.open("rb") as file:
             # What a live run appends from now on is left out. A frame that is half written would
@@ -74,9 +80,10 @@ class JournalReader:
                     continue
                 if frame.first > last or frame.end > size:
                     break
-                if (records := frames.decode(file, frame, self._skip_train)) is not None:
+                if (rows := frames.decode(file, frame, after, last, self._skip_train)) is not None:
                     _report_loss(path, after, frame.first - 1)
-                    yield from [each for each in records if after < each.number <= last]
+                    if rows.numbers:
+                        yield rows
                     after = final
                 if after >= last:
                     return

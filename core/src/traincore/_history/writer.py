@@ -7,6 +7,7 @@ from pathlib import Path
 
 from traincore._history import frames
 from traincore._history.lineage import Span, header, journal_file
+from traincore._types.batches import RecordBatch
 from traincore._types.errors import HistoryError
 from traincore._types.records import Record
 from traincore._utils.files import sync_folder, write_atomically
@@ -24,7 +25,7 @@ class JournalWriter:
             self._file = self._path.open("ab", buffering=0)
 
     def append(self, records: Sequence[Record]) -> None:
-        unwritten = memoryview(frames.encode(records))
+        unwritten = memoryview(frames.encode(RecordBatch.of(records)))
         with self._as_history_error():
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]

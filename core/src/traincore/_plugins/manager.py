@@ -18,6 +18,7 @@ from traincore._plugins.hookspecs import (
     hooks_of,
 )
 from traincore._plugins.plugin import Plugin, is_wrapper, subject
+from traincore._types.batches import is_by_column
 from traincore._types.errors import ConfigError, TraincoreError, suggest
 from traincore._utils.messages import describe
 
@@ -91,6 +92,14 @@ class PluginManager(pluggy.PluginManager):
         """Hooks that call this sink and no other. Pass arguments by name."""
         calls = {hook: partial(self._call_sink, sink, hook) for hook in hooks_of(SinkHooks)}
         return cast(SinkHooks, SimpleNamespace(**calls))
+
+    def takes_columns(self, sink: Plugin) -> bool:
+        """Whether all code that sees this sink's records has asked for them by column.
+
+        Any other code gets a list, which a wrapper may have been written to change in place.
+        """
+        chosen = self._implementations_for(sink, self.hook.write_records)
+        return not self.monitors and all(is_by_column(each.function) for each in chosen)
 
     # pluggy's own methods
 
@@ -171,9 +180,11 @@ class PluginManager(pluggy.PluginManager):
 
     def _call_sink(self, sink: Plugin, hook: str, **arguments: object) -> Any:
         caller = getattr(self.hook, hook)
+        return call_implementations(caller, self._implementations_for(sink, caller), arguments)
+
+    def _implementations_for(self, sink: Plugin, caller: HookCaller) -> list[HookImpl]:
         others = {name for name, plugin in self._named.items() if plugin.is_sink} - {sink.name}
-        chosen = [each for each in caller.get_hookimpls() if each.plugin_name not in others]
-        return call_implementations(caller, chosen, arguments)
+        return [each for each in caller.get_hookimpls() if each.plugin_name not in others]
 
 
 def _rank(implementation: HookImpl, index: int) -> tuple[bool, int, int]:

@@ -8,23 +8,21 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import islice, repeat, starmap
-from types import MappingProxyType
+from itertools import chain, compress
 from typing import Any
 
 from traincore._history.writer import JournalWriter
 from traincore._sinks.group import SinkGroup
+from traincore._types.batches import batch_of_fields
 from traincore._types.events import Event, PassEnded
-from traincore._types.records import Media, Record
 from traincore._values.draft import Draft
 from traincore._values.means import means_of_entries
-from traincore._values.numbers import resolve_all
+from traincore._values.numbers import Deferred, resolve_all
 
 TICK = 0.9  # seconds
 _FRAME_RECORDS = 1024
 _WAKE_AT_MEDIA_BYTES = 16 << 20
 _DRAFT_FIELDS = 6
-_NO_DRAFT = (None,) * (_DRAFT_FIELDS - 1)
 _MAX_BACKLOG = 100_000 * _DRAFT_FIELDS
 
 
@@ -42,13 +40,15 @@ class RecordDispatcher:
     ) -> None:
         self.last_number = last_number
         """The number of the last record handed over, which may not be written yet."""
-        self._written = last_number
+        self._taken = last_number
         self._journal = journal
         self._sinks = sinks
         self._progress = progress
         self._on_error = on_error
         self._error: Exception | None = None
-        self._queue: deque[Any] = deque()  # six fields for each draft, event or future
+        self._queue: list[Any] = []  # six fields for each draft, so a slice gives a column
+        # Each event or request to sync, with the number of the record that it follows.
+        self._between: deque[tuple[int, Event | Future[None]]] = deque()
         self._media_bytes = 0
         self._wakeup = threading.Event()
         self._closing = False
@@ -73,14 +73,14 @@ class RecordDispatcher:
 
     def send_event(self, event: Event, *, at_once: bool = False) -> None:
         """Queue an event for the sinks, from any thread."""
-        self._queue.extend((event, *_NO_DRAFT))
+        self._between.append((self.last_number, event))
         if at_once:
             self._wakeup.set()
 
     def sync(self) -> Future[None]:
         """A future that is done when all that was handed over so far is on disk."""
         done: Future[None] = Future()
-        self._queue.extend((done, *_NO_DRAFT))
+        self._between.append((self.last_number, done))
         self._wakeup.set()
         return done
 
@@ -109,42 +109,45 @@ class RecordDispatcher:
                 return
 
     def _drain(self) -> None:
-        progress, waiting = self._progress(), len(self._queue) // _DRAFT_FIELDS
-        fields = starmap(self._queue.popleft, repeat(()))
-        drafts: list[Any] = []
-        for item in islice(zip(*[fields] * _DRAFT_FIELDS, strict=True), waiting):
-            if type(head := item[0]) is int:
-                drafts.append(item)
-                if len(drafts) < _FRAME_RECORDS:
-                    continue
-            self._guarded(self._record, drafts)
-            drafts = []
-            if isinstance(head, Event):
-                self._sinks.put_event(head)
-                if isinstance(head, PassEnded):
-                    progress = None  # it may describe the pass that has ended
-            elif isinstance(head, Future):
-                self._sync_for(head)
-            else:
-                self._sinks.wake()  # a backlog must not pile up in their queues
-        self._guarded(self._record, drafts)
+        # The number is read first, so no event that is queued later belongs before that record.
+        progress, last = self._progress(), self.last_number
+        for _ in range(len(self._between)):
+            number, item = self._between.popleft()
+            self._record_until(number)
+            if isinstance(item, Future):
+                self._sync_for(item)
+                continue
+            self._sinks.put_event(item)
+            if isinstance(item, PassEnded):
+                progress = None  # it may describe the pass that has ended
+        self._record_until(last)
         if progress is not None:
             self._sinks.put_event(progress)
 
-    def _record(self, drafts: list[Any]) -> None:
-        records = []
-        media: dict[int, dict[str, Media]] = {}
-        for number, (step, epoch, time, phase, logged, by_name) in enumerate(
-            drafts, self._written + 1
-        ):
-            values = resolve_all(logged) if type(logged) is dict else means_of_entries(logged)
-            records.append(Record(number, step, epoch, time, phase, MappingProxyType(values)))
-            if by_name:  # if a name has both a number and media, the media become NAME/media
-                media[number] = {f"{k}/media" if k in values else k: v for k, v in by_name.items()}
-        if records:
-            self._written += len(records)
-            self._journal.append(records)
-            self._sinks.put_records(records, media)
+    def _record_until(self, last: int) -> None:
+        while (count := min(last - self._taken, _FRAME_RECORDS)) > 0:
+            fields = self._queue[: count * _DRAFT_FIELDS]
+            del self._queue[: len(fields)]
+            self._guarded(self._record, range(self._taken + 1, self._taken + 1 + count), fields)
+            self._taken += count
+            if count == _FRAME_RECORDS:
+                self._sinks.wake()  # a backlog must not pile up in their queues
+
+    def _record(self, numbers: range, fields: list[Any]) -> None:
+        steps, epochs, times, phases, logged, media = (
+            fields[place::_DRAFT_FIELDS] for place in range(_DRAFT_FIELDS)
+        )
+        scalars = [each if type(each) is dict else means_of_entries(each) for each in logged]
+        if Deferred in set(map(type, chain.from_iterable(map(dict.values, scalars)))):
+            scalars = [resolve_all(each) for each in scalars]
+        batch = batch_of_fields(numbers, steps, epochs, times, phases, scalars)
+        self._journal.append(batch)
+        # If a name has both a number and media, the media become NAME/media.
+        media_by_number = {
+            number: {f"{name}/media" if name in values else name: each[name] for name in each}
+            for number, values, each in compress(zip(numbers, scalars, media, strict=True), media)
+        }
+        self._sinks.put_records(batch, media_by_number)
 
     def _sync_for(self, done: Future[None]) -> None:
         self._guarded(self._journal.sync)

@@ -1,15 +1,16 @@
 """All the sinks of a run, each with a worker of its own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from traincore._history.lineage import lineage
 from traincore._history.sink_info import SinkInfo
 from traincore._plugins.manager import PluginManager
 from traincore._sinks.worker import SinkWorker
+from traincore._types.batches import RecordBatch
 from traincore._types.errors import SinkError
 from traincore._types.events import Event, Outcome
-from traincore._types.records import Media, Record
+from traincore._types.records import Media
 from traincore._utils.messages import describe, warn
 
 SINKS_FOLDER = "sinks"
@@ -34,9 +35,7 @@ class SinkGroup:
         for worker in self._workers:
             worker.start()
 
-    def put_records(
-        self, records: Sequence[Record], media: Mapping[int, Mapping[str, Media]]
-    ) -> None:
+    def put_records(self, records: RecordBatch, media: Mapping[int, Mapping[str, Media]]) -> None:
         for worker in self._workers:
             worker.queue.put_records(records, media)
 

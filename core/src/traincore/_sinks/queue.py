@@ -6,18 +6,27 @@ what the journal does not hold, media and events, can be lost, and that is count
 
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from traincore._history.reader import JournalReader
+from traincore._types.batches import RecordBatch, add_media, concatenate
 from traincore._types.events import Event, PassEnded, PassStarted, Progress
-from traincore._types.records import Media, Record, with_media
+from traincore._types.records import Media
 
 BATCH_RECORDS = 4096
 MAX_VALUES = 600_000
 MAX_MEDIA_BYTES = 256 << 20
 MAX_EVENTS = 10_000
 _MEDIA_OVERHEAD = 1024  # so that tiny values are bounded too
+
+
+class _Queued(NamedTuple):
+    """A batch that waits, with the number of its first record and its share of `MAX_VALUES`."""
+
+    records: RecordBatch
+    first: int
+    values: int
 
 
 class SinkQueue:
@@ -30,21 +39,21 @@ class SinkQueue:
         self.lost_media = self.lost_events = 0
         self._journal = journal
         self._lock = threading.Lock()
-        self._batches: deque[Sequence[Record]] = deque()
+        self._batches: deque[_Queued] = deque()
         self._values = 0
         self._media: dict[int, tuple[Mapping[str, Media], int]] = {}  # each with its size
         self._media_bytes = 0
         self._events: deque[tuple[int, Event]] = deque()  # each with the number that it follows
 
-    def put_records(
-        self, records: Sequence[Record], media: Mapping[int, Mapping[str, Media]]
-    ) -> None:
+    def put_records(self, records: RecordBatch, media: Mapping[int, Mapping[str, Media]]) -> None:
+        """Take the next records. `media` is by their numbers."""
+        values = sum(len(group.numbers) * (len(group.scalars) + 5) for group in records.groups)
         with self._lock:
-            self.last_number = records[-1].number
-            self._batches.append(records)
-            self._values += _value_count(records)
+            self._batches.append(_Queued(records, self.last_number + 1, values))
+            self.last_number += len(records)
+            self._values += values
             while self._values > MAX_VALUES and len(self._batches) > 1:
-                self._values -= _value_count(self._batches.popleft())
+                self._values -= self._batches.popleft().values
             for number, by_name in media.items():
                 self._put_media(number, by_name)
 
@@ -56,19 +65,19 @@ class SinkQueue:
                 self._make_room_for_events()
             self._events.append((self.last_number, event))
 
-    def take(self) -> Event | Sequence[Record] | None:
+    def take(self) -> Event | RecordBatch | None:
         """The next delivery, or None if there is none. Called from the sink's thread alone."""
         while True:
             with self._lock:
                 until = self._events[0][0] if self._events else self.last_number
                 if until <= self.taken:
                     return self._events.popleft()[1] if self._events else None
-                records = self._queued_records(until)
+                batches = self._queued_batches(until)
                 if self._batches:
-                    until = min(until, self._batches[0][0].number - 1)
-            records = records or list(islice(self._journal.read(self.taken, until), BATCH_RECORDS))
-            if records:
-                self.taken = records[-1].number
+                    until = min(until, self._batches[0].first - 1)
+            if batches := batches or self._journal_batches(until):
+                records = concatenate(batches)
+                self.taken = max(group.numbers[-1] for group in records.groups)
                 return self._add_media(records)
             self.taken = until  # a damaged stretch, which the reader has reported
 
@@ -77,15 +86,23 @@ class SinkQueue:
         with self._lock:
             return sum(len(by_name) for by_name, _ in self._media.values())
 
-    def _queued_records(self, until: int) -> list[Record]:
-        records: list[Record] = []
-        while self._batches and len(records) < BATCH_RECORDS:
-            batch, done = self._batches[0], self.taken + len(records)
-            if batch[0].number > done + 1 or batch[-1].number > until:
+    def _queued_batches(self, until: int) -> list[RecordBatch]:
+        """Batches are taken whole: an event, or a frame of the journal, never ends inside one."""
+        batches, done, end = [], self.taken, min(until, self.taken + BATCH_RECORDS)
+        while self._batches and self._batches[0].first == done + 1 <= end:
+            records, _, values = self._batches.popleft()
+            batches.append(records)
+            self._values -= values
+            done += len(records)
+        return batches
+
+    def _journal_batches(self, until: int) -> list[RecordBatch]:
+        batches = []
+        for rows in self._journal.read_packed(self.taken, until):
+            batches.append(rows.batch())
+            if rows.numbers[-1] >= self.taken + BATCH_RECORDS:
                 break
-            self._values -= _value_count(self._batches.popleft())
-            records += batch[done + 1 - batch[0].number :]
-        return records
+        return batches
 
     def _put_media(self, number: int, by_name: Mapping[str, Media]) -> None:
         kept, bytes_before = {}, self._media_bytes
@@ -99,14 +116,15 @@ class SinkQueue:
         if kept:
             self._media[number] = kept, self._media_bytes - bytes_before
 
-    def _add_media(self, records: list[Record]) -> list[Record]:
+    def _add_media(self, records: RecordBatch) -> RecordBatch:
+        media = {}
         with self._lock:
-            for index, record in enumerate(records if self._media else ()):
-                if record.number in self._media:
-                    by_name, size = self._media.pop(record.number)
+            numbers = records.interleave(group.numbers for group in records.groups)
+            for index, number in enumerate(numbers if self._media else ()):
+                if number in self._media:
+                    media[index], size = self._media.pop(number)
                     self._media_bytes -= size
-                    records[index] = with_media(record, by_name)
-        return records
+        return add_media(records, media)
 
     def _make_room_for_events(self) -> None:
         """Drop the events about passes first, and then the oldest of the others."""
@@ -114,8 +132,3 @@ class SinkQueue:
         kept = [entry for entry in self._events if not isinstance(entry[1], about_passes)]
         self.lost_events += max(len(kept) - MAX_EVENTS // 2, 0)
         self._events = deque(kept[-MAX_EVENTS // 2 :])
-
-
-def _value_count(records: Sequence[Record]) -> int:
-    """About how many values a batch holds, judged by its last record."""
-    return len(records) * (len(records[-1].values) + 5)

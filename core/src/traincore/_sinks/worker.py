@@ -53,6 +53,7 @@ class SinkWorker:
         self.queue = SinkQueue(JournalReader(info.run_folder, spans), info.cut)
         self.first_error: BaseException | None = None
         self._hooks = manager.sink_hooks(plugin)
+        self._takes_columns = partial(manager.takes_columns, plugin)
         self._info = replace(info, time_left=self._time_left)
         self._spans = spans
         self._on_error = on_error
@@ -145,8 +146,9 @@ class SinkWorker:
             if isinstance(delivery, Event):
                 self._retry(partial(self._hooks.handle_event, event=delivery), _EVENT_TRIES)
             else:
-                self._retry(partial(self._hooks.write_records, records=delivery))
-                self._delivered = delivery[-1].number
+                records = delivery if self._takes_columns() else list(delivery)
+                self._retry(partial(self._hooks.write_records, records=records))
+                self._delivered = self.queue.taken
                 self._write_cursor()
             if time.monotonic() > ends and not self._closing.is_set():
                 self._wakeup.set()

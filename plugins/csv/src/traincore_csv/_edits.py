@@ -10,13 +10,13 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from pathlib import Path
 from typing import BinaryIO
 
 from traincore import TraincoreError, iter_history, warn
 from traincore_csv._file_state import CsvFileState
-from traincore_csv._formatter import CsvFormatter, new_columns
+from traincore_csv._formatter import CsvFormatter, in_batches
 
 _LONGEST_LINE = 1 << 26
 _ROW_START = re.compile(rb"(\d+(,\d*(,[\d.]*(,.*)?)?)?)?")
@@ -33,7 +33,8 @@ def is_prefix_of_history(file: BinaryIO, run_folder: Path, attempt: int) -> bool
     header = file.readline(_LONGEST_LINE).rstrip(b"\0")
     names: list[str] = []
     with suppress(TraincoreError):
-        names += new_columns(iter_history(run_folder, attempt=attempt), {})
+        history = iter_history(run_folder, attempt=attempt)
+        names += dict.fromkeys(chain.from_iterable(record.values for record in history))
     size = len(header.removesuffix(b"\n")) + 1
     width = bisect_left(
         range(len(names)), size, key=lambda n: len(CsvFormatter(names[:n]).header())
@@ -66,9 +67,12 @@ def _holds_only(
 
 
 def _rows(run_folder: Path, attempt: int, after: int, formatter: CsvFormatter) -> Iterator[bytes]:
-    with suppress(KeyError, TraincoreError):  # a row that needs a new column was never written
-        for record in iter_history(run_folder, attempt=attempt, after=after):
-            yield formatter.rows([record])
+    columns = set(formatter.names)
+    with suppress(TraincoreError):
+        history = iter_history(run_folder, attempt=attempt, after=after)
+        # A row that needs a new column was never written.
+        for batch in in_batches(takewhile(lambda row: columns.issuperset(row.values), history)):
+            yield from formatter.rows(batch).splitlines(keepends=True)
 
 
 def _is_torn(line: bytes, row: bytes, formatter: CsvFormatter) -> bool:

@@ -2,13 +2,13 @@
 
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from traincore import Record, replace_atomically
+from traincore import Record, RecordBatch, replace_atomically
 from traincore_csv._file_state import CHUNK_SIZE, CsvFileState
 from traincore_csv._formatter import CsvFormatter
 
@@ -22,7 +22,7 @@ class CsvFile:
         self._formatter = CsvFormatter(state.columns)
         self._stat: tuple[int, ...] | None = None
 
-    def append(self, records: Sequence[Record]) -> None:
+    def append(self, records: RecordBatch) -> None:
         """Add all of these rows or, on an error, none."""
         data = self._formatter.rows(records)
         try:
@@ -51,7 +51,7 @@ class CsvFile:
 
     def ends_with(self, record: Record) -> bool:
         with suppress(KeyError), self.path.open("rb") as file:
-            ending = b"\n" + self._formatter.rows([record])
+            ending = b"\n" + self._formatter.rows(RecordBatch.of([record]))
             file.seek(max(self.state.size - len(ending), 0))
             return file.read() == ending
         return False

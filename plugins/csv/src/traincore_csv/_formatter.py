@@ -1,18 +1,19 @@
 """The text of metrics.csv. The header and each row are exactly one line."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from operator import itemgetter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice, repeat
 from urllib.parse import quote
 
 import orjson  # formats floats as exactly as `repr`, and about four times faster
 
-from traincore import Record
+from traincore import Columns, Record, RecordBatch
 
 _OWN_COLUMNS = ("step", "epoch", "time", "phase")
 _MAX_TEMPLATES = 1024
-# A row's format string, and a function that puts a record's numbers in the columns' order.
-_Template = tuple[bytes, Callable[[tuple[float, ...]], tuple[float, ...]]]
+_BATCH = 2000
+# A row's format string, and its names in the order of the file's columns.
+_Template = tuple[bytes, list[str]]
 
 _FORMULA = re.compile(r"\s*[=+\-@']")
 # Control characters, and a semicolon before a formula: in some locales a semicolon starts a cell.
@@ -27,14 +28,19 @@ def _cell(text: str, reserved: Iterable[str] = ()) -> bytes:
     return text.encode()
 
 
-def new_columns(records: Iterable[Record], known: Mapping[str, int]) -> dict[str, int]:
+def in_batches(records: Iterable[Record]) -> Iterator[RecordBatch]:
+    remaining = iter(records)
+    while batch := RecordBatch.of(islice(remaining, _BATCH)):
+        yield batch
+
+
+def new_columns(records: RecordBatch, known: Mapping[str, int]) -> dict[str, int]:
     """The names that are not yet known, each with the number of the first record that has it."""
     found: dict[str, int] = {}
-    names = set(known)
-    for record in records:
-        if not names.issuperset(record.values):
-            found |= {name: record.number for name in record.scalars if name not in names}
-            names.update(record.scalars)
+    for group in records.groups:
+        for name in group.scalars:
+            if name not in known:
+                found.setdefault(name, group.numbers[0])
     return found
 
 
@@ -49,32 +55,33 @@ class CsvFormatter:
         cells = [*map(str.encode, _OWN_COLUMNS), *(_cell(n, _OWN_COLUMNS) for n in self.names)]
         return b",".join(cells) + b"\n"
 
-    def rows(self, records: Iterable[Record]) -> bytes:
+    def rows(self, records: RecordBatch) -> bytes:
         """The rows of one or more records. Raises `KeyError` if a logged name has no column."""
-        templates = []
-        numbers: list[float] = []
-        for record in records:
-            scalars = record.scalars
-            shape = (record.phase, *scalars)
-            template, in_order = self._templates.get(shape) or self._new_template(shape)
-            templates.append(template)
-            numbers += in_order((record.step, record.epoch, record.time, *scalars.values()))
+        templates, rows = zip(*map(self._templates_and_rows, records.groups), strict=True)
+        numbers = list(chain.from_iterable(records.interleave(rows)))
         text = orjson.dumps(numbers)[1:-1]
         cells = text.split(b",")
         if b"n" in text:  # JSON has only null for NaN and the infinities
             pairs = zip(numbers, cells, strict=True)
             cells = [repr(number).encode() if cell == b"null" else cell for number, cell in pairs]
-        return b"".join(templates) % tuple(cells)
+        return b"".join(records.interleave(templates)) % tuple(cells)
+
+    def _templates_and_rows(
+        self, group: Columns
+    ) -> tuple[Iterable[bytes], Iterable[tuple[float, ...]]]:
+        shape = (group.phase, *group.scalars)
+        template, names = self._templates.get(shape) or self._new_template(shape)
+        columns = [group.scalars[name] for name in names]
+        return repeat(template), zip(group.steps, group.epochs, group.times, *columns, strict=True)
 
     def _new_template(self, shape: tuple[str, ...]) -> _Template:
-        phase, *names = shape
-        places = {name: place for place, name in enumerate(names, start=3)}
-        order = [places[name] for name in self.names if name in places]
-        if len(order) < len(names):
-            raise KeyError(set(names) - set(self.names))
+        phase, names = shape[0], set(shape[1:])
+        in_order = [name for name in self.names if name in names]
+        if len(in_order) < len(names):
+            raise KeyError(names - set(self.names))
         cells = [b"%b,%b,%b", _cell(phase).replace(b"%", b"%%")]
-        cells += [b"%b" if name in places else b"" for name in self.names]
+        cells += [b"%b" if name in names else b"" for name in self.names]
         if len(self._templates) >= _MAX_TEMPLATES:
             self._templates.clear()
-        self._templates[shape] = b",".join(cells) + b"\n", itemgetter(0, 1, 2, *order)
+        self._templates[shape] = b",".join(cells) + b"\n", in_order
         return self._templates[shape]

@@ -5,22 +5,20 @@ was killed. Whatever the file lacks is still in the journal, so nothing is held 
 """
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
-from traincore import Record, SinkInfo, hookimpl
+from traincore import RecordBatch, SinkInfo, by_column, hookimpl
 from traincore_csv._edits import has_only_later_rows, is_prefix_of_history, rename_edited
 from traincore_csv._file import CsvFile
 from traincore_csv._file_state import CsvFileState
-from traincore_csv._formatter import new_columns
+from traincore_csv._formatter import in_batches, new_columns
 
 # A new column means copying the file. Once the file is large, the next copy waits ten times as long
 # as the last one took. Names that appear one by one then share copies, and the cost stays linear.
 _LARGE_FILE = 1 << 20
 _PAUSE_FACTOR = 10
-_BATCH = 2000
 _SAVE_STATE_EVERY = 1 << 18  # bytes; a resume checks any later rows against the journal
 
 
@@ -42,7 +40,8 @@ class Csv:
         return self._last_number
 
     @hookimpl
-    def write_records(self, records: Sequence[Record]) -> None:
+    @by_column
+    def write_records(self, records: RecordBatch) -> None:
         self._columns |= new_columns(records, self._columns)
         self._update(records)
         self._last_number = records[-1].number
@@ -84,7 +83,7 @@ class Csv:
         if last and not any(map(self._file.ends_with, self._info.history(last - 1, last))):
             self._file.rewrite({}, 0)
 
-    def _update(self, records: Sequence[Record] = (), *, closing: bool = False) -> None:
+    def _update(self, records: RecordBatch | None = None, *, closing: bool = False) -> None:
         file = self._file
         widening = len(self._columns) > len(file.state.columns)
         started = time.monotonic()
@@ -101,9 +100,12 @@ class Csv:
             self._save_state()
 
         last = file.state.last
+        if records and records[0].number > last >= self._last_number:
+            file.append(records)
+            return
         missed = self._info.history(last, self._last_number) if last < self._last_number else ()
-        unwritten = chain(missed, (record for record in records if record.number > last))
-        while batch := list(islice(unwritten, _BATCH)):
+        unwritten = chain(missed, (record for record in records or () if record.number > last))
+        for batch in in_batches(unwritten):
             file.append(batch)
 
     def _save_state(self) -> None:

@@ -1,12 +1,11 @@
 """The sink: each batch of records becomes one write."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from traincore import Dashboard, Record, SinkInfo, hookimpl, replace_atomically
+from traincore import Dashboard, RecordBatch, SinkInfo, by_column, hookimpl, replace_atomically
 from traincore_tensorboard._resume import start_file
-from traincore_tensorboard._summaries import RecordEncoder, encode_hparams
+from traincore_tensorboard._summaries import encode_hparams, encode_records
 
 # Readers keep the first hparams that they load, so the latest go in a file that sorts first.
 _HPARAMS_FILE = "events.out.tfevents.000000.hparams"
@@ -21,19 +20,19 @@ class TensorBoard(Dashboard):
         folder = info.run_folder / "tensorboard"
         folder.mkdir(exist_ok=True)
         _write_hparams(folder, info)
-        self._encoder = RecordEncoder(self)
         self._path, last, self._index = start_file(folder, info)
         self._size, self._step = self._path.stat().st_size, last.step
         return last.number
 
     @hookimpl
-    def write_records(self, records: Sequence[Record]) -> None:
-        data = self._encoder.encode(records)
+    @by_column
+    def write_records(self, records: RecordBatch) -> None:
+        data = encode_records(records, self)
         with self._path.open("r+b") as file:
             file.seek(self._size)  # so that a retry overwrites a failed call's partial write
             file.write(data)
-        if records[0].step > self._step:
-            self._index.begin_step(records[0].number)
+        if (first := records[0]).step > self._step:
+            self._index.begin_step(first.number)
         self._index.add(data)
         self._size, self._step = self._size + len(data), records[-1].step
 

@@ -6,6 +6,7 @@ import json
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import compress, repeat
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -14,54 +15,42 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 
 import traincore
-from traincore import Dashboard, Record, split_name
+from traincore import Columns, Dashboard, Record, RecordBatch, split_name
+from traincore_tensorboard._scalars import scalar_events
 from traincore_tensorboard._tfrecord import to_tfrecords
 
 _LARGEST_EXACT_INTEGER = 2**53
 _COLLAPSING_SPACE = re.compile(r"^ |(?<= ) ", re.MULTILINE)
-_MAX_TEMPLATES = 64
-# A reusable event (None if nothing is shown), and each bare name with its value's field there.
-_Template = tuple[Any, list[tuple[str, Any]]]
 
 
-class RecordEncoder:
-    """Makes one event of each record that has values to show, with its own step and time."""
+def encode_records(records: RecordBatch, dashboard: Dashboard) -> bytes:
+    """An event for each record that has values to show, with its own step and time."""
+    events = list(records.interleave(_events(group, dashboard) for group in records.groups))
+    for index in records.media:
+        events[index] = _event_with_media(records[index], dashboard)
+    return to_tfrecords([event for event in events if event])
 
-    def __init__(self, dashboard: Dashboard) -> None:
-        self._dashboard = dashboard
-        # Most steps log the same names. Selecting them once and reusing one protobuf message takes
-        # less than half the time of building a new one.
-        self._templates: dict[tuple[object, ...], _Template] = {}
 
-    def encode(self, records: Iterable[Record]) -> bytes:
-        payloads, every = [], self._dashboard.every
-        for record in records:
-            if record.media:
-                event = self._with_media(record)
-            else:
-                values = record.values
-                shape = record.phase, record.step % every == 0, *values
-                event, slots = self._templates.get(shape) or self._new_template(shape, record)
-                for name, slot in slots:
-                    slot.simple_value = values[name]
-            if event is not None:
-                event.step, event.wall_time = record.step, record.time
-                payloads.append(event.SerializeToString())
-        return to_tfrecords(payloads)
+def _events(group: Columns, dashboard: Dashboard) -> Iterable[bytes]:
+    """The event of each record's scalars, which is empty if none of them is shown."""
+    # The first values stand for all, at step 0 because that is never thinned out.
+    values = {name: column[0] for name, column in group.scalars.items()}
+    if not (tags := tuple(dashboard.select(Record(0, 0, 0, 0.0, group.phase, values)))):
+        return repeat(b"")
+    columns = [group.scalars[split_name(tag)[1]] for tag in tags]
+    if dashboard.every == 1 or group.phase != "train":
+        return scalar_events(tags, group.steps, group.times, columns)
+    is_shown = [step % dashboard.every == 0 for step in group.steps]
+    times, *shown = (compress(column, is_shown) for column in (group.times, *columns))
+    events = scalar_events(tags, compress(group.steps, is_shown), times, shown)
+    return [next(events) if each else b"" for each in is_shown]
 
-    def _with_media(self, record: Record) -> Any:
-        shown = self._dashboard.select(record)
-        summaries = [each for tag, value in shown.items() for each in _summarize(tag, value)]
-        return Event(summary=Summary(value=summaries)) if summaries else None
 
-    def _new_template(self, shape: tuple[object, ...], record: Record) -> _Template:
-        event = Event()
-        tags = self._dashboard.select(record)
-        slots = [(split_name(tag)[1], event.summary.value.add(tag=tag)) for tag in tags]
-        if len(self._templates) >= _MAX_TEMPLATES:
-            self._templates.clear()
-        self._templates[shape] = event if slots else None, slots
-        return self._templates[shape]
+def _event_with_media(record: Record, dashboard: Dashboard) -> bytes:
+    shown = dashboard.select(record)
+    summaries = [each for tag, value in shown.items() for each in _summarize(tag, value)]
+    event = Event(wall_time=record.time, step=record.step, summary=Summary(value=summaries))
+    return bytes(event.SerializeToString()) if summaries else b""
 
 
 def encode_start(step: int) -> bytes:

@@ -5,8 +5,9 @@ which costs about 40 microseconds an event and 0.1 seconds a megabyte.
 """
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from google_crc32c import value as crc32c
@@ -15,11 +16,9 @@ _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 
 
-def to_tfrecords(payloads: Iterable[bytes]) -> bytes:
-    parts: list[bytes] = []
-    for payload in payloads:
-        parts += _header(len(payload)), payload, _checksum(payload)
-    return b"".join(parts)
+def to_tfrecords(payloads: Sequence[bytes]) -> bytes:
+    headers = map(_header, map(len, payloads))
+    return b"".join(chain.from_iterable(zip(headers, payloads, _checksums(payloads), strict=True)))
 
 
 def read_tfrecords(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
@@ -33,7 +32,7 @@ def read_tfrecords(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
             if end > size or head != _header(length):
                 return
             payload = file.read(length)
-            if file.read(_FOOTER.size) != _checksum(payload):
+            if [file.read(_FOOTER.size)] != _checksums([payload]):
                 return
             yield payload, end
 
@@ -41,9 +40,11 @@ def read_tfrecords(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
 @lru_cache(maxsize=256)
 def _header(length: int) -> bytes:
     packed = length.to_bytes(8, "little")
-    return packed + _checksum(packed)
+    return packed + _checksums([packed])[0]
 
 
-def _checksum(data: bytes) -> bytes:
-    crc = crc32c(data)
-    return _FOOTER.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+def _checksums(payloads: Iterable[bytes]) -> list[bytes]:
+    return [
+        _FOOTER.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+        for crc in map(crc32c, payloads)
+    ]
