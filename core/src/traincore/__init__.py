@@ -11,6 +11,7 @@ from traincore._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from traincore._checkpointing.load import Loaded, load
+    from traincore._compat.subclasses import TensorParts
     from traincore._folder.hparams import flatten_hparams
     from traincore._folder.run_file import RunInfo, lock_run, read_run
     from traincore._history.reader import history, iter_history
@@ -99,6 +100,7 @@ __all__ = [
     "Snapshot",
     "StateError",
     "Table",
+    "TensorParts",
     "Text",
     "TraincoreError",
     "attributes",
@@ -145,6 +147,7 @@ _NAMES_BY_MODULE = {
     "_folder.run_file": "RunInfo lock_run read_run",
     "_history.reader": "history iter_history",
     "_folder.hparams": "flatten_hparams",
+    "_compat.subclasses": "TensorParts",
     "_checkpointing.load": "Loaded load",
     "_media": "Audio Histogram Image Table Text",
     "_utils.messages": "redact warn",

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from traincore._compat.subclasses import TensorParts
 from traincore._state.modules import bare_parameters
 
 T = TypeVar("T")
@@ -131,6 +132,8 @@ def _local_tensor(get: Getter) -> torch.Tensor | None:
         return None
     if type(tensor) is not nn.Parameter and hasattr(tensor, "to_local"):
         tensor = tensor.detach().to_local()
+    if isinstance(tensor, torch.Tensor) and (parts := TensorParts.of(tensor)):
+        tensor = next((each for each in parts.tensors() if each.dtype in _DTYPES), None)
     if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.dtype not in _DTYPES:
         return None
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:

@@ -6,6 +6,8 @@ import zlib
 
 import torch
 
+from traincore._compat.subclasses import TensorParts
+
 
 def checksum(value: object) -> int:
     """Equal for equal values, on whatever device their tensors are."""
@@ -25,6 +27,8 @@ class _ChecksumPickler(pickle.Pickler):
         if not isinstance(thing, torch.Tensor):
             return None
         local = thing.to_local() if hasattr(thing, "to_local") else thing
+        if parts := TensorParts.of(local):
+            return checksum((None if parts.data.is_meta else parts.data, parts.attributes))
         if isinstance(local, torch.nn.UninitializedParameter) or not local.numel():
             return 0
         flat = local.detach().to_dense().reshape(-1)

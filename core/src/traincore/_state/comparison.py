@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from traincore._compat.subclasses import TensorParts
 from traincore._state.plain_values import SCALAR_TYPES
 
 _SAMPLE = 16384  # of a larger tensor, about this many evenly spaced elements are compared
@@ -90,6 +91,16 @@ def _leaves_equal(first: Any, second: Any) -> bool:
     return bool(first == second or (first != first and second != second))
 
 
+def _parts_equal(first: TensorParts, second: TensorParts) -> bool:
+    """Ignores an attribute that only one has, such as a cache."""
+    if first.cls is not second.cls:
+        return False
+    shared = first.attributes.keys() & second.attributes.keys()
+    return all(is_same(first.attributes[key], second.attributes[key]) for key in shared) and (
+        first.data.is_meta or _tensors_equal(first.data, second.data)
+    )
+
+
 def _tensors_equal(first: Any, second: Any) -> bool:
     """Compares in the dtype of the second, so that a cast alone makes no difference."""
     if first.shape != second.shape:
@@ -98,6 +109,9 @@ def _tensors_equal(first: Any, second: Any) -> bool:
         if getattr(first, "placements", None) != getattr(second, "placements", None):
             return True  # comparing them would take a collective operation
         first, second = first.to_local(), second.to_local()
+    ours, theirs = TensorParts.of(first), TensorParts.of(second)
+    if ours or theirs:
+        return ours is not None and theirs is not None and _parts_equal(ours, theirs)
     if first.layout is not torch.strided or second.layout is not torch.strided:
         first, second = (each.detach().to_sparse_coo().coalesce() for each in (first, second))
         return _tensors_equal(first.indices(), second.indices()) and _tensors_equal(

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from traincore._compat import bitsandbytes
 from traincore._compat import modules as compat
 
 Layers = Mapping[str, nn.Module]
@@ -68,8 +69,10 @@ def misfits(module: nn.Module, saved: object) -> list[str]:
 
 def load_bare_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
     live = module.state_dict()
-    values = (saved[key] for key in _bare_keys(module, live))
-    module.load_state_dict(compat.with_versions(zip(live, values, strict=True), live))
+    loaded = bitsandbytes.load_scales(layers_in(module), saved)
+    keys = zip(live, _bare_keys(module, live), strict=True)
+    items = ((key, saved[bare]) for key, bare in keys if bare not in loaded)
+    module.load_state_dict(compat.with_versions(items, live))
 
 
 def in_eval_mode(layers: Layers) -> list[str]:

@@ -3,12 +3,16 @@
 import copy
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import torch
 
+from traincore._compat.subclasses import TensorParts
 from traincore._state.plain_values import SCALAR_TYPES
 
+_CPU = torch.device("cpu")
 _CONTAINERS = (dict, list, tuple, deque)
 _MAX_DEPTH = 200  # a store refuses what is deeper, and cycles, with the key
 
@@ -46,13 +50,7 @@ def devices_in(tree: Any) -> list[str]:
 
 def copy_tree(tree: Any, devices: list[str] | None = None) -> Any:
     """A deep copy that keeps shared memory shared, with its tensors on the CPU or on `devices`."""
-    copies: dict[int, Any] = {}
-    storages: dict[tuple[object, int], torch.UntypedStorage] = {}
-    for index, tensor in enumerate(tensors_in(tree)):
-        if id(tensor) not in copies:
-            device = _if_present(devices[index]) if devices else torch.device("cpu")
-            copies[id(tensor)] = _copy_tensor(tensor, device, storages)
-    return copy.deepcopy(tree, copies)
+    return _copy_tree(tree, map(_if_present, devices) if devices else repeat(_CPU), {})
 
 
 def storage_key(tensor: torch.Tensor) -> tuple[object, int]:
@@ -75,11 +73,25 @@ def _if_present(name: str) -> torch.device:
     return device if (device.index or 0) < backend.device_count() else torch.device(device.type)
 
 
+def _copy_tree(
+    tree: Any, devices: Iterator[torch.device], storages: dict[Any, torch.UntypedStorage]
+) -> Any:
+    copies: dict[int, Any] = {}
+    for tensor, device in zip(tensors_in(tree), devices, strict=False):
+        if id(tensor) not in copies:
+            copies[id(tensor)] = _copy_tensor(tensor, device, storages)
+    return copy.deepcopy(tree, copies)
+
+
 def _copy_tensor(
     tensor: torch.Tensor, device: torch.device, storages: dict[Any, torch.UntypedStorage]
 ) -> torch.Tensor:
     if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
         return tensor
+    if parts := TensorParts.of(tensor):  # many subclasses cannot be cloned or moved
+        data = parts.data if parts.data.is_meta else _copy_tensor(parts.data, device, storages)
+        attributes = _copy_tree(parts.attributes, repeat(device), storages)
+        return replace(parts, data=data, attributes=attributes).build(device)
     source = tensor.detach().resolve_conj().resolve_neg()
     if is_plain(source):
         if (key := storage_key(source)) not in storages:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from traincore_checkpoint import _subclasses as subclasses
 from traincore_checkpoint._encoding import (
     FACTORIES,
     FROM_TEXT,
@@ -71,6 +72,11 @@ class Decoder:
                 return _with_grad_flags(
                     _sparse(layout, shape, values(parts), attributes), attributes
                 )
+            case ["subclass", name, data, keys, nodes, classes]:
+                data, attributes = self._value(data, depth + 1), items(keys, nodes)
+                return subclasses.make_tensor(name, data, attributes, classes)
+            case ["object", name, keys, nodes]:
+                return subclasses.make_object(name, items(keys, nodes))
         return _simple(node)
 
     def _dense(self, tensor: torch.Tensor, attributes: dict[str, Any]) -> torch.Tensor:
@@ -115,6 +121,10 @@ def _simple(node: list[Any]) -> Any:
             return range(start, stop, step)
         case ["dtype", text]:
             return _torch_constant(torch.dtype, text)
+        case ["wrapper", dtype, shape, stride, requires_grad]:
+            dtype = _torch_constant(torch.dtype, dtype)
+            data = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+            return data.requires_grad_(requires_grad)
         case [kind, str(text)] if kind in FROM_TEXT:
             return FROM_TEXT[kind](text)
     raise ValueError(f"it holds a value of the unknown kind {str(node[:1])[:50]}")

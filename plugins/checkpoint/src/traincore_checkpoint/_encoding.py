@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from traincore import StateError
-from traincore_checkpoint._compat import coo_parts, describe_placement, is_dtensor
+from traincore import StateError, TensorParts
+from traincore_checkpoint import _subclasses as subclasses
+from traincore_checkpoint._compat import coo_parts, describe_placement, is_dtensor, local_tensor
 from traincore_checkpoint._parameters import address_of
 from traincore_checkpoint._tensor_file import DTYPE_NAMES, TensorFile
 
@@ -66,6 +67,7 @@ class Encoder:
         # The rest describes the file that is being encoded.
         self._entry: str | None = None
         self._label = ""
+        self._classes: set[str] | None = None  # those inside the subclass that is being encoded
         self._stored: dict[str, torch.Tensor] = {}
         self._stored_parameters: dict[str, tuple[str, torch.dtype]] = {}
         self._names_by_address: dict[int, str] = {}
@@ -134,7 +136,9 @@ class Encoder:
             return [name, value.start, value.stop, value.step]
         if kind is torch.dtype or FROM_TEXT.get(name) is kind:
             return [name, str(value)]
-        raise self._cannot_store(path, f"it is a {kind.__qualname__}")
+        if self._classes is None:
+            raise self._cannot_store(path, f"it is a {kind.__qualname__}")
+        return ["object", self._class(kind, path), *self._items(subclasses.fields_of(value), path)]
 
     def _nodes(self, values: Any, path: KeyPath, keys: Any = None) -> list[Any]:
         if set(map(type, values)) <= PRIMITIVES - {int}:  # a fast path for large vocabularies
@@ -169,11 +173,34 @@ class Encoder:
             return self._tensor(tensor, path, {"parameter": True})
         if is_dtensor(tensor):
             return self._dtensor(tensor, path)
-        if not isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
-            raise self._cannot_store(path, f"it is a {type(tensor).__name__}")
+        if isinstance(tensor, subclasses.UnimportedTensor):
+            tensor.refuse()
+        if parts := TensorParts.of(tensor):
+            return self._parts(parts, path)
         if not self._allow_lazy:
             raise self._cannot_store(path, "it is a lazy parameter that no batch has reached")
         return None
+
+    def _parts(self, parts: TensorParts, path: KeyPath) -> Any:
+        self.features.add("tensor-subclasses")
+        name, data = self._class(parts.cls, path), parts.data
+        if data.is_meta:
+            node = ["wrapper", str(data.dtype), data.shape, data.stride(), data.requires_grad]
+        else:
+            node = self._tensor(data, path, {})
+        outer, inner = self._classes, set[str]()
+        self._classes = inner
+        items = self._items(parts.attributes, path)
+        self._classes = None if outer is None else outer | inner
+        return ["subclass", name, node, *items, sorted(inner)]
+
+    def _class(self, kind: type, path: KeyPath) -> str:
+        if reason := subclasses.why_not_storable(kind):
+            raise self._cannot_store(path, reason)
+        name = subclasses.class_name(kind)
+        if self._classes is not None:
+            self._classes.add(name)
+        return name
 
     def _tensor(self, tensor: torch.Tensor, path: KeyPath, attributes: dict[str, Any]) -> Any:
         if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn:
@@ -211,6 +238,8 @@ class Encoder:
     def _dtensor(self, tensor: Any, path: KeyPath) -> Any:
         if any(each.is_partial() for each in tensor.placements) or tensor.dtype not in DTYPE_NAMES:
             raise self._cannot_store(path, "it is a DTensor with a pending sum, or of a rare dtype")
+        if parts := TensorParts.of(local_tensor(tensor)):
+            raise self._cannot_store(path, f"it is a DTensor whose shard is a {parts.cls.__name__}")
         key = self._label + "".join(f"[{key!a}]" for key in path)
         self.sharded[key] = tensor.detach()
         if self._entry is not None and address_of(tensor) in self._parameter_addresses:

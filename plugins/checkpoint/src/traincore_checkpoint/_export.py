@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 
-from traincore import CheckpointError, ConfigError, replace_atomically
+from traincore import CheckpointError, ConfigError, TensorParts, replace_atomically, warn
 from traincore_checkpoint import _contents as contents
+from traincore_checkpoint._subclasses import UnimportedTensor
 
 
 def export(checkpoint: Path, entry: str, output: Path) -> list[str]:
@@ -24,10 +26,43 @@ def export(checkpoint: Path, entry: str, output: Path) -> list[str]:
             if output.suffix == ".safetensors":
                 _save_safetensors(_named_tensors(state[entry], entry), partial)
             else:
-                torch.save(state[entry], partial)
+                torch.save(_without_unimported(state[entry]), partial)
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from error
     return list(state)
+
+
+def _without_unimported(tree: Any) -> Any:
+    """A .pt file can hold a tensor subclass only if its class is imported."""
+    missing: set[str] = set()
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, UnimportedTensor):
+            missing.add(value.missing_class.partition(":")[0])
+            return _inner_tensors(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(visit, value))
+        if isinstance(value, dict):
+            for key, item in value.items():
+                value[key] = visit(item)
+        return value
+
+    tree = visit(tree)
+    if missing:
+        options = " ".join(f"--import {module}" for module in sorted(missing))
+        warn(f"each tensor subclass is written as a dict of its parts. To keep it, add {options}.")
+    return tree
+
+
+def _inner_tensors(tensor: torch.Tensor, name: str = "") -> dict[str, torch.Tensor]:
+    """The plain tensors that make up any tensor, under names such as `weight.scale`."""
+    if (parts := TensorParts.of(tensor)) is None:
+        return {name: tensor}
+    found = {} if parts.data.is_meta else {name: parts.data}
+    for key, value in parts.attributes.items():
+        if isinstance(value, torch.Tensor):
+            found |= _inner_tensors(value, f"{name}.{key}" if name else key)
+    return found
 
 
 def _save_safetensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
@@ -47,5 +82,6 @@ def _named_tensors(weights: object, entry: str) -> dict[str, torch.Tensor]:
         for key, value in weights.items()
     ):
         raise ConfigError(f"state[{entry!r}] holds more than named tensors. Export it as .pt.")
+    plain = (item for key, value in weights.items() for item in _inner_tensors(value, key).items())
     # Each is copied, because the safetensors library refuses tensors that share memory.
-    return {k: v.clone(memory_format=torch.contiguous_format) for k, v in weights.items()}
+    return {k: v.clone(memory_format=torch.contiguous_format) for k, v in plain}

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from traincore import TensorParts
 from traincore_checkpoint._compat import coo_parts, local_tensor
 
 # The search is bounded, because a wrapper object may refer to anything, such as a whole data set.
@@ -133,7 +134,8 @@ def _parameters_of(owner: nn.Module | Optimizer) -> Iterable[torch.Tensor]:
 
 def _values_of(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout is torch.strided:
-        return local_tensor(tensor)
+        parts = TensorParts.of(local := local_tensor(tensor))
+        return next(iter(parts.tensors()), parts.data) if parts else local
     return coo_parts(tensor)[1] if tensor.layout is torch.sparse_coo else tensor.values()
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,13 @@ def verify_command(run: Path) -> None:
 )
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+@click.option(
+    "--import",
+    "modules",
+    multiple=True,
+    metavar="MODULE",
+    help="Import this first, so that a .pt file keeps its tensor subclasses.",
+)
 def export_command(
     run: Path,
     best: bool,
@@ -74,6 +82,7 @@ def export_command(
     entry: str,
     output: Path,
     force: bool,
+    modules: tuple[str, ...],
 ) -> None:
     """Write the weights of one checkpoint of RUN to a .safetensors or .pt file."""
     if best + last + (step is not None) > 1:
@@ -82,6 +91,11 @@ def export_command(
         raise click.UsageError(f"Name the output NAME.safetensors or NAME.pt, not {output.name}.")
     if output.exists() and not force:
         raise click.UsageError(f"{output} exists. Choose another name, or add --force.")
+    for module in modules:
+        try:
+            import_module(module)
+        except ImportError as error:
+            raise click.UsageError(f"Cannot import {module}: {error}.") from error
     directory = _directory(run)
     while True:
         checkpoint = _choose(directory.describe(directory.listing()), run, best, step)
