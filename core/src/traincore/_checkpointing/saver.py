@@ -107,8 +107,10 @@ class Saver:
         _complete(self._commit, result)
 
     def _tell_ranks_of_failure(self, commit: Future[Checkpoint]) -> None:
-        if (error := commit.exception()) is not None and self._ranks.rank == 0:
-            self._ranks.post("committed", RankError(f"Rank 0 failed with {describe(error)}"))
+        rank, error = self._ranks.rank, commit.exception()
+        if error is not None and not (rank and isinstance(error, RankError)):  # rank 0 knows those
+            failure = RankError(f"Rank {rank} failed with {describe(error)}")
+            self._ranks.post("shards" if rank else "committed", failure, to_all=rank == 0)
 
     def _on_channel_closed(self, _: int, reason: str) -> None:
         error = RankError(f"The last checkpoint was not committed: {reason}")

@@ -74,10 +74,14 @@ class Boundaries:
         self._agree()
         self._stop_if_agreed()
 
-    def wait_for_commit(self) -> None:
-        """Wait for the save that is under way, if any, and raise its error."""
+    def let_commit_end(self) -> None:
+        """Wait for the save that is under way, if any. It needs no rank's training thread."""
         if self._commit is not None:
             self.ranks.wait_for(self._commit)
+
+    def wait_for_commit(self) -> None:
+        """Like `let_commit_end`, then tell the plugins of the checkpoint or raise its error."""
+        self.let_commit_end()
         self._report_commit()
 
     def warn_of_unsaved_steps(self) -> None:

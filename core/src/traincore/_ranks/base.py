@@ -63,3 +63,9 @@ class SingleProcess:
 
     def leave(self, failure: str | None) -> None:
         """Close the channel for all ranks."""
+
+    def disconnect(self, timeout: float) -> None:
+        """After `leave`: wait up to `timeout` until rank 0 calls this too, if it is closing.
+
+        A launcher kills every rank soon after the first has exited, and rank 0 has most to finish.
+        """

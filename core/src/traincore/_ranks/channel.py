@@ -24,6 +24,7 @@ from traincore._utils.messages import describe
 
 T = TypeVar("T")
 TICK = 0.25
+_TIME_TO_FOLLOW = 2.0  # seconds for rank 0 to leave too, before it is taken to be in a collective
 
 
 class RankChannel:
@@ -58,6 +59,7 @@ class RankChannel:
         self._ready_before = 0
         self._next_tick, self._sync_point_at_tick = 0.0, 0
         self._is_eager = False
+        self._has_left = self._has_rank_zero_left = self._is_disconnecting = False
         self._wakeup = threading.Event()
         self._thread = threading.Thread(target=self._run, name="traincore-ranks", daemon=True)
 
@@ -82,8 +84,22 @@ class RankChannel:
         self._send_before = self.sync_point + 1
 
     def leave(self, reason: str) -> None:
-        self._send_before = math.inf
+        """Close the channel for all ranks. Empty rounds go on until one of them disconnects."""
+        self._send_before, self._has_left = math.inf, True
         self.send("leave", reason)
+        with self.changed:
+            self.changed.wait_for(lambda: self.close_reason is not None)
+
+    def disconnect(self, timeout: float) -> None:
+        """End the rounds. Any rank but 0 first waits up to `timeout` for rank 0 to do so."""
+        try:
+            if self._rank:
+                self._thread.join(min(timeout, _TIME_TO_FOLLOW))
+                if self._has_rank_zero_left:
+                    self._thread.join(min(timeout, threading.TIMEOUT_MAX))
+        finally:
+            self._is_disconnecting = True
+            self._wakeup.set()
         self._thread.join()
         self._transport.close()
 
@@ -93,18 +109,35 @@ class RankChannel:
                 # A rank that is ahead waits inside the next round, to get messages at once.
                 if self.slowest_sync_point >= self.sync_point and not self._is_eager:
                     self._wakeup.wait(TICK)
-            with suppress(RuntimeError):  # no rank may close while others still read
-                self._transport.round([], [], [])
         except Exception as error:
-            close_reason = (
+            self._close(
                 f"the link between the ranks broke, so one has died or hangs ({describe(error)})"
             )
-        if self.merger is not None:
-            self.merger.release(math.inf)
-        with self.changed:
-            self.close_reason = close_reason
-            self.changed.notify_all()
-        self._receive("ended", self._rank, close_reason)
+            return
+        self._close(close_reason)
+        with suppress(RuntimeError):  # a rank has died, so there is nothing to wait for
+            while not self._empty_round():
+                if self._rank == 0:  # the others wait inside the next round
+                    self._wakeup.wait(TICK)
+            self._transport.round([], [], [])  # no rank may close while others still read
+
+    def _close(self, reason: str) -> None:
+        try:
+            if self.merger is not None:
+                self.merger.release(math.inf)
+        finally:  # `leave` waits for the reason, and a commit for "ended"
+            with self.changed:
+                self.close_reason = reason
+                self.changed.notify_all()
+            self._receive("ended", self._rank, reason)
+
+    def _empty_round(self) -> bool:
+        """Returns whether any rank disconnects."""
+        self._wakeup.clear()
+        flags = [int(self._rank == 0 and self._has_left), int(self._is_disconnecting)]
+        maxima = self._transport.round(flags, [], []).maxima
+        self._has_rank_zero_left = bool(maxima[0])
+        return bool(maxima[1])
 
     def _round(self) -> str | None:
         """Returns why a rank leaves, if one does."""

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from traincore._ranks.base import SingleProcess
@@ -134,6 +135,10 @@ class ProcessGroup(SingleProcess):
         self._is_leaving = True
         self._channel.leave(f"failed with {failure}" if failure else "has left the run.")
         logger.removeFilter(self._warn_once)
+
+    def disconnect(self, timeout: float) -> None:
+        with suppress(RuntimeError):  # the link may be broken
+            self._channel.disconnect(timeout)
 
     def _queue(self, item: Draft | Event) -> None:
         self._channel.items.append((self._channel.sync_point, item))

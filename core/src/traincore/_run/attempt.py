@@ -1,6 +1,6 @@
 """One start of a run: wiring its parts together, and shutting them down in order."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -95,6 +95,7 @@ class Attempt:
         except BaseException as error:
             with self._held:
                 self._ranks.leave(describe(error))
+                self._ranks.disconnect(timeout=0)
             raise
 
     def add_state(self, name: str, thing: object) -> None:
@@ -134,7 +135,9 @@ class Attempt:
             if is_together:
                 self.loop.resume_check.flush()
             else:
-                self._leave_ranks(shutdown)  # first, because the others may wait in a collective
+                if not signals.hurried:  # the ranks' shards need the channel to be committed
+                    shutdown.call(self.loop.boundaries.let_commit_end)
+                self._leave_ranks(shutdown)  # early, because the others may wait in a collective
             if self._saver is not None and not signals.hurried and (is_together or outputs):
                 shutdown.call(self.loop.boundaries.wait_for_commit)
                 shutdown.call(self._saver.close)
@@ -144,11 +147,13 @@ class Attempt:
                 if shutdown.error is None:
                     shutdown.call(partial(self._ranks.exchange, END, None))
                 self._leave_ranks(shutdown)
+            timeout = 0 if signals.hurried else self._settings.close_timeout
             if outputs is not None:
                 if self._only_evaluated:
                     ending["evaluated_until"] = outputs.dispatcher.last_number
-                timeout = 0 if signals.hurried else self._settings.close_timeout
                 outputs.close(shutdown, outcome, timeout, **ending)
+            patience = 0 if signals.hurried else timeout + self._settings.rank_timeout
+            shutdown.call(partial(self._ranks.disconnect, patience))
             self.outcome = outcome()
             if outputs is not None:
                 shutdown.call(outputs.raise_errors)
@@ -304,8 +309,8 @@ class Attempt:
     def _leave_ranks(self, shutdown: Shutdown) -> None:
         if cause := self._ranks.close_reason():
             shutdown.blame_rank(cause)
-        with suppress(RuntimeError):
-            self._ranks.leave(None if shutdown.error is None else describe(shutdown.error))
+        failure = None if shutdown.error is None else describe(shutdown.error)
+        shutdown.call(partial(self._ranks.leave, failure))
 
     def _outcome(self, shutdown: Shutdown) -> Outcome:
         status, reason, traceback = shutdown.status(self.requests.stop)
