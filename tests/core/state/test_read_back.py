@@ -52,12 +52,15 @@ def resume(start, caplog):
         (lambda state: {"big": state["big"]}, "['count'] is missing"),
         (lambda state: state | {"big": state["big"].half()}, "['big'] has another dtype"),
         (lambda state: state | {"big": state["big"].T}, "['big'] has another value"),
+        (lambda state: state | {"big": state["big"].tril(490)}, "['big'] has another value"),
+        (lambda state: state | {"waves": state["waves"].real}, "['waves'] has another value"),
         (lambda state: state | {"items": state["items"][::-1]}, "['items'][0] has another value"),
     ],
 )
 def test_what_a_load_loses_is_named(spoil, said, resume):
     def make(_):
-        return {"h": Holder(spoil, count=3, big=torch.randn(500, 500), items=[np.ones(2), "a"])}
+        tensors = {"big": torch.randn(500, 500), "waves": torch.full((2,), 1j)}
+        return {"h": Holder(spoil, count=3, items=[np.ones(2), "a"], **tensors)}
 
     [warning] = resume(make)
     assert warning.startswith("traincore: this resume may not be exact:")

@@ -85,6 +85,7 @@ class Attempt:
                 self._outputs = RankZeroOutputs(
                     self._settings, self._plugins, self.position, self._held
                 )
+            self._held.callback(self.registry.close_checkpoint)
             self._resume()
             self._check_state_can_be_saved()
             self._ranks.exchange(_START, None)

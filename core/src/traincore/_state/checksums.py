@@ -8,6 +8,8 @@ import torch
 
 from traincore._compat.subclasses import TensorParts
 
+_PART = 1 << 20  # elements that are copied at a time
+
 
 def checksum(value: object) -> int:
     """Equal for equal values, on whatever device their tensors are."""
@@ -31,6 +33,8 @@ class _ChecksumPickler(pickle.Pickler):
             return checksum((None if parts.data.is_meta else parts.data, parts.attributes))
         if isinstance(local, torch.nn.UninitializedParameter) or not local.numel():
             return 0
-        flat = local.detach().to_dense().reshape(-1)
-        dense = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
-        return zlib.crc32(dense.view(torch.uint8).numpy().data)
+        crc = 0
+        for part in local.detach().to_dense().reshape(-1).split(_PART):
+            dense = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
+            crc = zlib.crc32(dense.view(torch.uint8).numpy().data, crc)
+        return crc

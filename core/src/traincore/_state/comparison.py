@@ -12,6 +12,7 @@ from traincore._compat.subclasses import TensorParts
 from traincore._state.plain_values import SCALAR_TYPES
 
 _SAMPLE = 16384  # of a larger tensor, about this many evenly spaced elements are compared
+_RUNS = 16
 _SEQUENCES = (list, tuple, deque)
 
 Path = tuple[Any, ...]
@@ -70,6 +71,14 @@ def sample_of(array: Any, count: int = _SAMPLE) -> Any:
     return array[tuple(slice(None, None, step) for step in steps)]
 
 
+def _runs_of(tensor: torch.Tensor) -> torch.Tensor:
+    """As large a sample of a contiguous tensor, in a few runs, which touch far fewer pages."""
+    if tensor.numel() <= _SAMPLE:
+        return tensor
+    length = _SAMPLE // _RUNS
+    return tensor.view(-1).unfold(0, length, (tensor.numel() - length) // (_RUNS - 1))
+
+
 def _are_equal_scalars(first: Any, second: Any) -> bool:
     """Compares a long list of numbers at C speed."""
     return {*map(type, first), *map(type, second)} <= SCALAR_TYPES and bool(first == second)
@@ -117,7 +126,10 @@ def _tensors_equal(first: Any, second: Any) -> bool:
         return _tensors_equal(first.indices(), second.indices()) and _tensors_equal(
             first.values(), second.values()
         )
-    first, second = sample_of(first), sample_of(second)
+    sample = _runs_of if first.is_contiguous() and second.is_contiguous() else sample_of
+    first, second = sample(first), sample(second)
+    if first.is_complex() and not second.is_complex():
+        second = second.to(first.dtype)  # the other way would drop the imaginary parts
     if first.dtype != second.dtype or first.device != second.device:
         first, second = first.to("cpu", second.dtype), second.cpu()
     return torch.equal(first, second) or bool(

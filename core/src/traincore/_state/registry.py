@@ -8,7 +8,7 @@ from traincore._state.checksums import checksum
 from traincore._state.generators import GENERATOR_TYPES
 from traincore._state.objects.state import ObjectState
 from traincore._state.restoration import Restoration
-from traincore._state.saved_tensors import Release, releasing
+from traincore._state.saved_tensors import Release, equal_in_checkpoint, releasing
 from traincore._state.tracking import DETAILS, EntryTracker, details_of
 from traincore._state.trees import copy_tree
 from traincore._state.views import named_tensors, view_of
@@ -137,7 +137,7 @@ class StateRegistry:
         }
         state, release = {name: state[name] for name in chosen}, self._release
         with releasing(release):
-            state, rest = copy_tree((state, rest))
+            state, rest = copy_tree((state, rest), known=equal_in_checkpoint(state, self._saved))
         groups = {
             name: param_groups.groups_of(thing)
             for name, thing in chosen.items()

@@ -48,9 +48,14 @@ def devices_in(tree: Any) -> list[str]:
     return devices if set(devices) - {"cpu"} else []
 
 
-def copy_tree(tree: Any, devices: list[str] | None = None) -> Any:
-    """A deep copy that keeps shared memory shared, with its tensors on the CPU or on `devices`."""
-    return _copy_tree(tree, map(_if_present, devices) if devices else repeat(_CPU), {})
+def copy_tree(
+    tree: Any, devices: list[str] | None = None, known: Mapping[int, torch.Tensor] | None = None
+) -> Any:
+    """A deep copy that keeps shared memory shared, with its tensors on the CPU or on `devices`.
+
+    `known` has the copies that exist already, by the ids of their originals.
+    """
+    return _copy_tree(tree, map(_if_present, devices) if devices else repeat(_CPU), {}, known)
 
 
 def storage_key(tensor: torch.Tensor) -> tuple[object, int]:
@@ -74,9 +79,12 @@ def _if_present(name: str) -> torch.device:
 
 
 def _copy_tree(
-    tree: Any, devices: Iterator[torch.device], storages: dict[Any, torch.UntypedStorage]
+    tree: Any,
+    devices: Iterator[torch.device],
+    storages: dict[Any, torch.UntypedStorage],
+    known: Mapping[int, torch.Tensor] | None = None,
 ) -> Any:
-    copies: dict[int, Any] = {}
+    copies: dict[int, Any] = dict(known or {})
     for tensor, device in zip(tensors_in(tree), devices, strict=False):
         if id(tensor) not in copies:
             copies[id(tensor)] = _copy_tensor(tensor, device, storages)
@@ -96,7 +104,8 @@ def _copy_tensor(
     if is_plain(source):
         if (key := storage_key(source)) not in storages:
             whole = source.new_empty(0, dtype=torch.uint8).set_(source.untyped_storage())
-            storages[key] = whole.to(device, copy=True).untyped_storage()
+            # Unlike `to`, `copy_` lets `releasing` read a saved tensor in parts.
+            storages[key] = torch.empty_like(whole, device=device).copy_(whole).untyped_storage()
         result = torch.empty(0, dtype=source.dtype, device=storages[key].device)
         result.set_(storages[key], source.storage_offset(), source.shape, source.stride())
     else:
