@@ -18,7 +18,15 @@ from support.borrowed_environment import OFFLINE, BorrowedEnvironment
 
 ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(path.name for path in (ROOT / "plugins").iterdir())
-LOCAL_PLUGINS = ["check-resume", "checkpoint", "console", "csv", "early-stopping", "monitor"]
+LOCAL_PLUGINS = [
+    "check-resume",
+    "checkpoint",
+    "console",
+    "csv",
+    "early-stopping",
+    "media",
+    "monitor",
+]
 SCRIPT = """
 import os, sys, torch, traincore
 assert traincore.__file__.startswith(os.path.abspath("env/lib"))

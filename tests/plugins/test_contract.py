@@ -38,6 +38,11 @@ class TestEarlyStopping(PluginContract):
     bad_options = ({"monitor": "train/loss"}, {"patience": 0})
 
 
+class TestMedia(PluginContract):
+    plugin = "media"
+    bad_options = ({"max_mib": 0}, {"max_mib": "1 GB"})
+
+
 class TestMonitor(PluginContract):
     plugin = "monitor"
     options = {"every": 1, "histograms_every": 5}  # noqa: RUF012

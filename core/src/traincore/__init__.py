@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     )
     from traincore._utils.files import replace_atomically, sync_folder, write_atomically
     from traincore._utils.messages import redact, warn
+    from traincore._utils.spreadsheets import escape_cell
     from traincore._values.best import BestValue, best_first
     from traincore._values.moving_average import MovingAverage
 
@@ -107,6 +108,7 @@ __all__ = [
     "best_first",
     "by_column",
     "check_monitor",
+    "escape_cell",
     "evaluate",
     "fit",
     "flatten_hparams",
@@ -141,6 +143,7 @@ _NAMES_BY_MODULE = {
     "_types.names": "check_monitor is_evaluation join_name split_name",
     "_utils.backoff": "Backoff",
     "_utils.client_process": "ClientEndedError ClientError ClientProcess ClientTimeoutError",
+    "_utils.spreadsheets": "escape_cell",
     "_values.best": "BestValue best_first",
     "_values.moving_average": "MovingAverage",
     "_utils.files": "replace_atomically sync_folder write_atomically",

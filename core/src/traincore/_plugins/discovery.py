@@ -13,7 +13,8 @@ COMMANDS = "traincore.commands"
 DEFAULT_PLUGINS = ("console", "csv", "checkpoint")
 FIRST_PARTY = (
     *DEFAULT_PLUGINS,
-    *("check-resume", "early-stopping", "monitor", "slack", "tensorboard", "visdom", "wandb"),
+    *("check-resume", "early-stopping", "media", "monitor"),
+    *("slack", "tensorboard", "visdom", "wandb"),
 )
 
 

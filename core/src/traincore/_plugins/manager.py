@@ -45,6 +45,11 @@ class PluginManager(pluggy.PluginManager):
         return [plugin for name, plugin in self._named.items() if self.has_plugin(name)]
 
     @property
+    def ever_named(self) -> list[Plugin]:
+        """With those that were unregistered since."""
+        return list(self._named.values())
+
+    @property
     def store(self) -> Plugin | None:
         return next((plugin for plugin in self.named if plugin.is_store), None)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from traincore._history.lineage import lineage
 from traincore._history.sink_info import SinkInfo
 from traincore._plugins.manager import PluginManager
+from traincore._sinks.unkept_media import UnkeptMediaNotice
 from traincore._sinks.worker import SinkWorker
 from traincore._types.batches import RecordBatch
 from traincore._types.errors import SinkError
@@ -31,6 +32,7 @@ class SinkGroup:
             for sink in manager.named
             if sink.is_sink
         ]
+        self._unkept_media = UnkeptMediaNotice(manager)
         self._late: list[str] = []
         for worker in self._workers:
             worker.start()
@@ -38,6 +40,7 @@ class SinkGroup:
     def put_records(self, records: RecordBatch, media: Mapping[int, Mapping[str, Media]]) -> None:
         for worker in self._workers:
             worker.queue.put_records(records, media)
+        self._unkept_media.check(media.values())
 
     def put_event(self, event: Event) -> None:
         for worker in self._workers:

@@ -47,6 +47,10 @@ class Console:
         30, help="The most lines or rows to show of a Text or Table. 0 shows none.", at_least=0
     )
 
+    @property
+    def kept_media_types(self) -> tuple[type[traincore.Media], ...]:
+        return (traincore.Text, traincore.Table) if self.max_lines else ()
+
     def validate(self) -> None:
         if not 0 <= self.smoothing < 1:
             raise ConfigError(

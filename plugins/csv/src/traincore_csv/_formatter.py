@@ -1,13 +1,11 @@
 """The text of metrics.csv. The header and each row are exactly one line."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, repeat
-from urllib.parse import quote
 
 import orjson  # formats floats as exactly as `repr`, and about four times faster
 
-from traincore import Columns, Record, RecordBatch
+from traincore import Columns, Record, RecordBatch, escape_cell
 
 _OWN_COLUMNS = ("step", "epoch", "time", "phase")
 _MAX_TEMPLATES = 1024
@@ -15,14 +13,9 @@ _BATCH = 2000
 # A row's format string, and its names in the order of the file's columns.
 _Template = tuple[bytes, list[str]]
 
-_FORMULA = re.compile(r"\s*[=+\-@']")
-# Control characters, and a semicolon before a formula: in some locales a semicolon starts a cell.
-_UNSAFE = r"[\x00-\x1f\x7f-\x9f\u2028\u2029]|;(?=[\s\"]*[=+\-@])"
-
 
 def _cell(text: str, reserved: Iterable[str] = ()) -> bytes:
-    if text in reserved or _FORMULA.match(text) or re.search(_UNSAFE, text):
-        text = "'" + re.sub(f"%|{_UNSAFE}", lambda m: quote(m[0]), text)
+    text = f"'{text}" if text in reserved else escape_cell(text)
     if "," in text or '"' in text:
         text = '"' + text.replace('"', '""') + '"'
     return text.encode()

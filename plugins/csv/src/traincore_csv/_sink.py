@@ -26,6 +26,8 @@ _SAVE_STATE_EVERY = 1 << 18  # bytes; a resume checks any later rows against the
 class Csv:
     """Writes the run's history to metrics.csv, a row per record."""
 
+    kept_media_types = ()
+
     @hookimpl
     def open_sink(self, info: SinkInfo) -> int:
         self._info = info

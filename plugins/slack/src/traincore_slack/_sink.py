@@ -35,6 +35,8 @@ class Slack:
     hparams: Sequence[str] = option(("*",), help="Glob patterns of the hparams to show.")
     api_url: str = option("https://slack.com/api/", help="Where the token is sent.")
 
+    kept_media_types = ()
+
     def validate(self) -> None:
         if problem := self._problem():
             raise traincore.ConfigError(f"Plugin 'slack' {problem}.")
