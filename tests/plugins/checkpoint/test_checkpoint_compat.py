@@ -37,7 +37,17 @@ def test_an_uncoalesced_tensor_gives_its_parts_as_they_are():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_memory_is_pinned_in_place():
     buffer = torch.zeros(1 << 20, dtype=torch.uint8)
-    assert _compat.pin_memory(buffer)
+    assert _compat.pin_memory(buffer, torch.device("cuda"))
     assert buffer.is_pinned()
-    _compat.unpin_memory(buffer)
+    _compat.unpin_memory(buffer, torch.device("cuda"))
     assert not buffer.is_pinned()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_refusal_to_pin_leaves_no_error_for_the_next_kernel():
+    buffer, device = torch.zeros(1 << 20, dtype=torch.uint8), torch.device("cuda")
+    assert _compat.pin_memory(buffer, device)
+    assert not _compat.pin_memory(buffer, device)  # it is pinned already
+    assert torch.ones(2, device=device).sum() == 2
+    _compat.unpin_memory(buffer, device)

@@ -3,9 +3,12 @@
 Each function has a test that fails when torch changes what it relies on.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
+
+_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every device
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
@@ -43,14 +46,23 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor.is_inference() or tensor._version > 0
 
 
-def pin_memory(buffer: torch.Tensor) -> bool:
+def pin_memory(buffer: torch.Tensor, device: torch.device) -> bool:
     """Pin a CPU tensor's memory in place, and return whether CUDA accepted it.
 
     torch's own pinned allocator would round the size up to a power of two.
     """
-    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-    return not int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+    return _call_runtime(device, "cudaHostRegister", buffer.data_ptr(), buffer.nbytes, _PORTABLE)
 
 
-def unpin_memory(buffer: torch.Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())  # type: ignore[no-untyped-call]
+def unpin_memory(buffer: torch.Tensor, device: torch.device) -> None:
+    _call_runtime(device, "cudaHostUnregister", buffer.data_ptr())
+
+
+def _call_runtime(device: torch.device, name: str, *arguments: int) -> bool:
+    with torch.cuda.device(device):  # or the call could make a context on GPU 0
+        if error := int(getattr(torch.cuda.cudart(), name)(*arguments)):  # type: ignore[no-untyped-call]
+            # CUDA keeps the error for the next launch of a kernel, and torch does not bind
+            # cudaGetLastError. So a launch of ours collects it.
+            with suppress(RuntimeError):
+                torch.ones(1, device=device)
+    return not error

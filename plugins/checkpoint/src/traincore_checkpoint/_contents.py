@@ -64,7 +64,7 @@ def check(snapshot: Snapshot) -> None:
     """Raise `StateError` or `CheckpointError` if the snapshot could not be saved."""
     check_hparams(snapshot.hparams)
     for file in _encode(snapshot, 0, Encoder(allow_lazy=True)).values():
-        file.header()
+        file.layout().header()
 
 
 def prepare_files(
@@ -75,7 +75,7 @@ def prepare_files(
 ) -> PendingFiles:
     """Encode this rank's files.
 
-    With `staging`, the tensors are copied now, and the writers may run on any thread. Without it
+    With `staging`, the writers may run on any thread, after its `finish_copy`. Without it
     they read the live tensors, so they must finish before training goes on.
     """
     encoder, counts = Encoder(parameter_addresses), NonFiniteCounts()
@@ -151,4 +151,4 @@ def _encode(snapshot: Snapshot, rank: int, encoder: Encoder) -> dict[str, Tensor
         files = {}
     if encoder.sharded:
         files[shard_file(rank)] = local_shards(encoder.sharded, encoder.sharded_parameters)
-    return {name: file.in_file_order() for name, file in files.items()}
+    return files

@@ -22,9 +22,11 @@ from traincore import (
 from traincore_checkpoint import _contents as contents
 from traincore_checkpoint._directory import CheckpointDirectory
 from traincore_checkpoint._mirror import Mirror
+from traincore_checkpoint._overlap import OverlappedCopy
 from traincore_checkpoint._retention import RetentionPolicy
 from traincore_checkpoint._schedule import SaveSchedule
 from traincore_checkpoint._scores import CurrentScores
+from traincore_checkpoint._staging import StagingBuffer
 from traincore_checkpoint._store import CheckpointStore, ShardReport
 
 
@@ -49,6 +51,7 @@ class Checkpoints:
         None, help="A disk budget. It never costs the newest, the best or a milestone.", at_least=1
     )
     background: bool = option(True, help="Write from a copy while training goes on.")
+    overlap: bool = option(False, help="Make that copy during the next step.")
     mirror: str | None = option(None, help="An fsspec URL, such as s3://bucket/run, to copy to.")
 
     def __post_init__(self) -> None:
@@ -59,6 +62,11 @@ class Checkpoints:
 
     def validate(self) -> None:
         self._mirror = None if self.mirror is None else Mirror(self.mirror)
+        if self.overlap and not self.background:
+            raise ConfigError(
+                "The checkpoint option overlap=True makes a copy, which background=False forbids. "
+                "Drop one of them."
+            )
         if self.monitor is not None:
             traincore.check_monitor(self.monitor, plugin="checkpoint")
 
@@ -103,7 +111,7 @@ class Checkpoints:
     @hookimpl
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
         self._store = CheckpointStore(
-            folder, self._policy(), background=self.background, mirror=self._mirror
+            folder, self._policy(), staging=self._new_staging(rank=0), mirror=self._mirror
         )
         self._store.open(damaged)
         self._schedule = self._new_schedule()
@@ -136,7 +144,7 @@ class Checkpoints:
         self._state = run.state
         if run.rank:  # other ranks write only shards, and leave the clock and the scores to rank 0
             self._store = CheckpointStore(
-                run.folder, self._policy(), background=self.background, mirror=None
+                run.folder, self._policy(), staging=self._new_staging(run.rank), mirror=None
             )
             self._schedule = replace(self._new_schedule(), every_seconds=None)
         self._monitor = None if run.rank else self.monitor
@@ -194,6 +202,10 @@ class Checkpoints:
         return RetentionPolicy(
             **{field.name: getattr(self, field.name) for field in fields(RetentionPolicy)}
         )
+
+    def _new_staging(self, rank: int) -> StagingBuffer | None:
+        overlap = OverlappedCopy.if_supported(warn=not rank) if self.overlap else None
+        return StagingBuffer(overlap) if self.background else None
 
     def _new_schedule(self) -> SaveSchedule:
         return SaveSchedule(self._policy(), self.every_steps, self.every_epochs, self.every_seconds)

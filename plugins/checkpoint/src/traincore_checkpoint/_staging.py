@@ -5,28 +5,30 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from traincore_checkpoint._compat import pin_memory, unpin_memory
-from traincore_checkpoint._tensor_file import TensorFile, round_up
+from traincore_checkpoint._overlap import OverlappedCopy
+from traincore_checkpoint._tensor_file import FileLayout, TensorFile, TensorGroup, round_up
 
 _HEADROOM = 1 << 20  # bytes for the core's own state, and for entries that grow a little
+_LARGE = 128 << 10  # bytes; a smaller tensor is copied sooner than a copy is arranged for it
+_PACKED = 16 << 20  # bytes of small tensors in one call, which a GPU needs as spare memory
 _MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's values, which `mmap` may not name
 
 
 class StagingBuffer:
     """Page-aligned CPU memory that every save reuses. It is pinned if the state is on CUDA."""
 
-    def __init__(self) -> None:
+    def __init__(self, overlap: OverlappedCopy | None = None) -> None:
+        self._overlap = overlap
         self._memory: mmap.mmap | None = None
         self._bytes = torch.empty(0, dtype=torch.uint8)
-        self._is_pinned = False
+        self._pinned_on: torch.device | None = None
         self._allocating: threading.Thread | None = None
-        self._views: dict[str, tuple[int, list[torch.Tensor]]] = {}
-        """For each file, its offset in the buffer and a view for each of its tensors."""
+        self._has_tried_to_pin = False
 
     def preallocate(self, state: Mapping[str, Any]) -> None:
         """Map the pages on a thread, because a copy into unmapped pages is several times slower."""
@@ -38,31 +40,45 @@ class StagingBuffer:
             )
             self._allocating.start()
 
-    def copy(self, files: Mapping[str, TensorFile]) -> dict[str, tuple[TensorFile, memoryview]]:
+    def copy(self, files: Mapping[str, TensorFile]) -> dict[str, tuple[FileLayout, memoryview]]:
         """Copy each file's tensors back to back, starting each file at a multiple of `BLOCK`.
 
-        Returns each file with the copies in place of its tensors, and their bytes.
+        Returns each file's layout and bytes. The bytes are complete after `finish_copy`.
         """
         self._wait()
-        live = {name: list(file.tensors.values()) for name, file in files.items()}
-        sizes = {name: sum(t.nbytes for t in tensors) for name, tensors in live.items()}
-        if (needed := sum(map(round_up, sizes.values()))) > len(self._bytes) or not self._memory:
+        layouts = {name: file.layout() for name, file in files.items()}
+        needed = sum(round_up(layout.nbytes) for layout in layouts.values())
+        if needed > len(self._bytes) or not self._memory:
             self._allocate(needed)
         assert self._memory is not None
-        gpus = {t.device for tensors in live.values() for t in tensors if t.is_cuda}
-        if gpus and not self._is_pinned:
-            self._is_pinned = pin_memory(self._bytes)
-        staged, start = {}, 0
-        for name, file in files.items():
-            views = self._views_like(live[name], name, start)
-            for view, tensor in zip(views, live[name], strict=True):
-                view.copy_(tensor, non_blocking=tensor.is_cuda)
-            copied = replace(file, tensors=dict(zip(file.tensors, views, strict=True)))
-            staged[name] = copied, memoryview(self._memory)[start : start + sizes[name]]
-            start += round_up(sizes[name])
-        for gpu in gpus:
-            torch.cuda.current_stream(gpu).synchronize()
+        devices = {
+            files[name].tensors[group.names[0]].device
+            for name, layout in layouts.items()
+            for group in layout.groups
+        }
+        gpus = [device for device in devices if device.type == "cuda"]
+        if gpus and not self._has_tried_to_pin:
+            self._has_tried_to_pin = True
+            self._pinned_on = gpus[0] if pin_memory(self._bytes, gpus[0]) else None
+        # A copy to memory that is not pinned blocks the host, on whichever stream it is.
+        overlap = self._overlap if self._pinned_on or not gpus else None
+        staged, end = {}, 0
+        for name, layout in layouts.items():
+            start = end = round_up(end)
+            for group in layout.groups:
+                self._copy_group(group, files[name].tensors, end, overlap)
+                end += group.nbytes
+            staged[name] = layout, memoryview(self._memory)[start:end]
+        if overlap is not None:
+            overlap.start(gpus)
+        else:
+            for gpu in gpus:
+                torch.cuda.current_stream(gpu).synchronize()
         return staged
+
+    def finish_copy(self) -> float:
+        """Call on the thread that writes. Returns the seconds that training waited since `copy`."""
+        return 0.0 if self._overlap is None else self._overlap.finish()
 
     def release(self) -> None:
         self._wait()
@@ -93,24 +109,43 @@ class StagingBuffer:
             self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
 
     def _free(self) -> None:
-        if self._is_pinned:
-            unpin_memory(self._bytes)
-        self._memory, self._is_pinned, self._views = None, False, {}
+        if self._pinned_on is not None:
+            unpin_memory(self._bytes, self._pinned_on)
+        self._memory, self._pinned_on, self._has_tried_to_pin = None, None, False
         self._bytes = torch.empty(0, dtype=torch.uint8)
 
-    def _views_like(self, tensors: list[torch.Tensor], file: str, start: int) -> list[torch.Tensor]:
-        """Views are reused, because making one costs more than copying a small tensor."""
-        earlier_start, views = self._views.get(file, (start, []))
-        if (earlier_start, len(views)) != (start, len(tensors)) or not all(
-            map(_has_same_layout, views, tensors)
-        ):
-            views, offset = [], start
-            for tensor in tensors:
-                end = offset + tensor.nbytes
-                views.append(self._bytes[offset:end].view(tensor.dtype).view(tensor.shape))
-                offset = end
-            self._views[file] = start, views
-        return views
+    @torch.no_grad()
+    def _copy_group(
+        self,
+        group: TensorGroup,
+        tensors: Mapping[str, torch.Tensor],
+        start: int,
+        overlap: OverlappedCopy | None,
+    ) -> None:
+        if not (size := group.bytes_each):
+            return
+        sources = list(map(tensors.__getitem__, group.names))
+        targets = self._bytes[start : start + group.nbytes].view(group.dtype).view(-1, *group.shape)
+        if size < _LARGE and len(sources) > 1:
+            count = _PACKED // size
+            for first in range(0, len(sources), count):
+                _pack(sources[first : first + count], targets[first : first + count])
+            return
+        for target, source in zip(targets.unbind(), sources, strict=True):
+            if size < _LARGE or overlap is None or not overlap.add(target, source):
+                target.copy_(source, non_blocking=source.is_cuda)
+
+
+def _pack(sources: list[torch.Tensor], targets: torch.Tensor) -> None:
+    """Copy tensors that are alike to the rows of `targets`, with one transfer from a device."""
+    first = sources[0]
+    rows = targets if first.is_cpu else torch.empty_like(targets, device=first.device)
+    if first.ndim:
+        torch.cat(sources, out=rows.flatten(0, 1))  # `stack` may make a view of each
+    else:
+        torch.stack(sources, out=rows)
+    if rows is not targets:
+        targets.copy_(rows, non_blocking=first.is_cuda)
 
 
 def _tensor_bytes(value: object, depth: int = 0) -> int:
@@ -119,7 +154,3 @@ def _tensor_bytes(value: object, depth: int = 0) -> int:
         return value.nbytes if is_plain and value.layout is torch.strided else 0
     inner = value.values() if isinstance(value, dict) and depth < 4 else ()
     return sum(_tensor_bytes(each, depth + 1) for each in inner)
-
-
-def _has_same_layout(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.dtype is other.dtype and one.shape == other.shape

@@ -38,14 +38,19 @@ class CheckpointStore:
     """Writes the checkpoints of one attempt. The core lets one save finish before the next."""
 
     def __init__(
-        self, folder: Path, policy: RetentionPolicy, *, background: bool, mirror: Mirror | None
+        self,
+        folder: Path,
+        policy: RetentionPolicy,
+        *,
+        staging: StagingBuffer | None,
+        mirror: Mirror | None,
     ) -> None:
         self.kept: list[Manifest] = []
         """The checkpoints on disk, oldest first."""
         self._directory = CheckpointDirectory(folder)
         self._policy = policy
         self._mirror = mirror
-        self._staging = StagingBuffer() if background else None
+        self._staging = staging
         self._thread: threading.Thread | None = None
         self._last_restart = 0
         self._has_warned_of_divergence = False
@@ -125,9 +130,14 @@ class CheckpointStore:
     ) -> T | Future[T]:
         addresses = parameter_addresses(state, snapshot.state)
         files = contents.prepare_files(snapshot, rank, addresses, self._staging)
-        if self._staging is None:
+        if (staging := self._staging) is None:
             return write(files)
-        self._thread, done = start_thread(lambda: write(files), "traincore-checkpoint")
+
+        def finish() -> T:
+            staging.finish_copy()
+            return write(files)
+
+        self._thread, done = start_thread(finish, "traincore-checkpoint")
         return done
 
     def _commit(

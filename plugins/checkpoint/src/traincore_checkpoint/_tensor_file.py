@@ -10,12 +10,15 @@ import fcntl
 import json
 import mmap
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import chain, groupby
+from dataclasses import dataclass, field
+from itertools import count, groupby
+from json.encoder import encode_basestring_ascii
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -51,6 +54,25 @@ _WRITE_CHUNK = 64 << 20
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
+class TensorGroup(NamedTuple):
+    """Tensors that are alike, and adjacent in a file, so that one call can copy them all."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    device_index: int
+    parameter: tuple[str, torch.dtype] | None
+    """Their value in `TensorFile.parameters`."""
+    names: list[str]
+
+    @property
+    def bytes_each(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.bytes_each * len(self.names)
+
+
 @dataclass(frozen=True)
 class TensorFile:
     """The contents of one safetensors file."""
@@ -63,29 +85,53 @@ class TensorFile:
     parameters: Mapping[str, tuple[str, torch.dtype]] = field(default_factory=dict)
     """For each tensor that is a parameter: its entry, and its dtype before it was encoded."""
 
-    def in_file_order(self) -> Self:
-        """The same file with its tensors sorted for writing.
+    def layout(self) -> "FileLayout":
+        """The tensors' order in the file.
 
         The widest elements come first, which aligns every tensor although the format allows no
         gaps. Parameters of one entry and dtype are adjacent, so that one call can scan them all.
         """
-        groups: dict[object, list[str]] = {}
-        for name, group in self.parameters.items():
-            groups.setdefault(group, []).append(name)
-        others = [name for name in self.tensors if name not in self.parameters]
-        names = sorted(chain(*groups.values(), others), key=lambda n: -self.tensors[n].itemsize)
-        return replace(self, tensors={name: self.tensors[name] for name in names})
+        tensors = self.tensors.values()
+        kinds = zip(
+            map(attrgetter("dtype"), tensors),
+            map(attrgetter("shape"), tensors),
+            map(torch.Tensor.get_device, tensors),
+            map(self.parameters.get, self.tensors),
+            strict=True,
+        )
+        names: defaultdict[tuple[Any, Any, Any, Any], list[str]] = defaultdict(list)
+        for kind, name in zip(kinds, self.tensors, strict=True):
+            names[kind].append(name)
+        groups = [TensorGroup(*kind, alike) for kind, alike in names.items()]
+        groups.sort(key=lambda group: (-group.dtype.itemsize, str(group.parameter)))
+        return FileLayout(self.label, self.tree, groups)
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    """All of a `TensorFile` but its tensors' values. It refers to nothing that is live."""
+
+    label: str
+    tree: Any
+    groups: list[TensorGroup]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(group.nbytes for group in self.groups)
 
     def header(self) -> bytes:
         # The JSON is built as text. A dict for each of many tensors would trigger a full garbage
         # collection, which stops training.
         metadata = {"format": "pt", TREE_KEY: _compact(self.tree)}
-        fields, end = [f'"__metadata__":{_compact(metadata)}'], 0
-        for name, tensor in self.tensors.items():
-            start, end = end, end + tensor.nbytes
-            dtype, shape = DTYPE_NAMES[tensor.dtype], ",".join(map(str, tensor.shape))
-            place = f'"dtype":"{dtype}","shape":[{shape}],"data_offsets":[{start},{end}]'
-            fields.append(f"{_compact(name)}:{{{place}}}")
+        fields, start = [f'"__metadata__":{_compact(metadata)}'], 0
+        for group in self.groups:
+            shape, size = ",".join(map(str, group.shape)), group.bytes_each
+            kind = f'"dtype":"{DTYPE_NAMES[group.dtype]}","shape":[{shape}]'
+            fields += [
+                f'{name}:{{{kind},"data_offsets":[{at},{at + size}]}}'
+                for name, at in zip(map(encode_basestring_ascii, group.names), count(start, size))
+            ]
+            start += group.nbytes
         text = f"{{{','.join(fields)}}}".encode()
         text = text.ljust(round_up(8 + len(text)) - 8)  # so that the tensors start on a block
         if len(text) > MAX_HEADER:
@@ -112,12 +158,14 @@ def write_live(file: TensorFile, non_finite: NonFiniteCounts, path: Path) -> Fil
     """Write the live tensors one at a time, and add their parameters to `non_finite`."""
 
     def parts() -> Iterator[bytes | memoryview]:
-        yield file.header()
-        for name, tensor in file.tensors.items():
-            data = bytes_of(tensor)
-            if name in file.parameters:
-                non_finite.scan(*file.parameters[name], data)
-            yield data
+        layout = file.layout()
+        yield layout.header()
+        for group in layout.groups:
+            for name in group.names:
+                data = bytes_of(file.tensors[name])
+                if group.parameter is not None:
+                    non_finite.scan(*group.parameter, data)
+                yield data
 
     return write_file(path, parts())
 
@@ -134,7 +182,7 @@ def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> FileChecksum:
 
 
 def write_staged(
-    staged: TensorFile, body: memoryview, non_finite: NonFiniteCounts, path: Path
+    staged: FileLayout, body: memoryview, non_finite: NonFiniteCounts, path: Path
 ) -> FileChecksum:
     """Write a copied file, with direct I/O if possible, and add its parameters to `non_finite`.
 
@@ -169,13 +217,13 @@ def write_staged(
     return FileChecksum(len(header) + len(body), checksum.result())
 
 
-def _scan_parameters(file: TensorFile, body: memoryview, non_finite: NonFiniteCounts) -> None:
-    """Scan each group at once, because every NumPy call must then wait for the GIL again."""
+def _scan_parameters(file: FileLayout, body: memoryview, non_finite: NonFiniteCounts) -> None:
+    """Scan adjacent parameters at once, because each NumPy call must wait for the GIL again."""
     end = 0
-    for group, names in groupby(file.tensors if file.parameters else (), file.parameters.get):
-        start, end = end, end + sum(file.tensors[name].nbytes for name in names)
-        if group is not None:
-            non_finite.scan(*group, body[start:end])
+    for parameter, groups in groupby(file.groups, lambda group: group.parameter):
+        start, end = end, end + sum(group.nbytes for group in groups)
+        if parameter is not None:
+            non_finite.scan(*parameter, body[start:end])
 
 
 def _set_direct(descriptor: int, direct: bool) -> bool:
