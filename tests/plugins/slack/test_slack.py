@@ -173,6 +173,15 @@ def test_retry_after_is_honoured_and_is_no_error(folder, slack, options):
     assert "finished" in slack.texts[-1]
 
 
+@pytest.mark.parametrize("code", ["org_login_required", "team_added_to_org", "rate_limited"])
+def test_the_final_message_outlasts_an_error_that_passes(folder, slack, code, monkeypatch):
+    monkeypatch.setattr("traincore_slack._channels._DEFAULT_WAIT", 0.1)
+    with traincore.Run(folder, plugins={"slack": slack.token_options}, strict=True):
+        wait_until(lambda: slack.posts)
+        slack.fail_next(200, {"ok": False, "error": code})
+    assert [text[0] for text in slack.texts] == ["▶", "✅"]
+
+
 def test_a_pause_longer_than_the_deadline_is_not_waited_for(folder, slack, caplog):
     slack.fail_next(429, retry_after=3600)
     with traincore.Run(folder, plugins={"slack": slack.webhook_options}):

@@ -17,6 +17,8 @@ from slack_sdk.errors import SlackApiError
 import traincore
 
 _TRANSIENT_ERRORS = ("fatal_error", "internal_error", "request_timeout", "service_unavailable")
+_MIGRATION_ERRORS = ("org_login_required", "team_added_to_org")  # while it joins an organization
+_RATE_ERRORS = ("rate_limited", "ratelimited")
 _DEFAULT_WAIT = 5.0
 _FIXES = {
     "channel_is_archived": "Choose another channel.",
@@ -152,11 +154,13 @@ def _code(error: SlackApiError) -> str:
 
 def _error(status: int, code: str, headers: Mapping[str, Any]) -> SlackError:
     code = code if re.fullmatch(r"[a-z_]{1,40}", code) else ""  # an error page may quote a secret
-    if status == HTTPStatus.TOO_MANY_REQUESTS or code == "ratelimited":
+    if status == HTTPStatus.TOO_MANY_REQUESTS or code in _RATE_ERRORS:
         return SlackRateLimitError(_retry_after(headers))
     answer = f"HTTP {status} {code}".strip()
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or code in _TRANSIENT_ERRORS:
         return SlackUnreachableError(f"Slack is failing ({answer})")
+    if code in _MIGRATION_ERRORS:
+        return SlackUnreachableError(f"Slack is moving the workspace ({answer})")
     return SlackRefusedError(
         f"Slack refused a message ({answer}). {_FIXES.get(code, '')}".rstrip(". ")
     )
