@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import traincore
-from support import loader_jobs, victims
+from support import loader_jobs, own_signals, victims
 from support.processes import Child, run_child, wait_until
 from support.training import BATCHES, Job, files_in, plain, timeless_csv, train
 
@@ -17,7 +17,9 @@ def newest(folder):
     return max(path.name for path in folder.glob("checkpoints/*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU]
+)
 def test_the_step_finishes_and_is_saved(number, tmp_path):
     child = run_child(victims.signal_at, tmp_path, JOB, "batch", 10, number)
     assert child.code == 128 + number, child.output
@@ -43,6 +45,7 @@ def test_ctrl_c_saves_and_raises_keyboard_interrupt(tmp_path):
         (signal.SIGTERM, {"persistent": True}, "after training", "step-00000014-epoch-0001"),
         (signal.SIGTERM, {"generator": "own"}, "evaluation", "step-00000014-epoch-0001"),
         (signal.SIGUSR1, {"accumulate": 7}, "batch", "step-00000002"),
+        (signal.SIGHUP, {"accumulate": 7}, "batch", "step-00000002"),
         (signal.SIGINT, {"accumulate": 7}, "batch", "step-00000002"),
     ],
 )
@@ -97,6 +100,19 @@ def test_an_ignored_signal_stays_ignored(tmp_path):
     assert run_child(victims.with_ignored_signal, tmp_path, JOB).result == plain(JOB)
 
 
+@pytest.mark.parametrize("is_set_before", [True, False])
+@pytest.mark.parametrize("use", own_signals.USES)
+def test_a_program_that_uses_sigusr2_goes_on(use, is_set_before, tmp_path):
+    child = run_child(own_signals.train_with, tmp_path, use, is_set_before)
+    assert (child.code, child.result) == (0, 4), child.output
+    assert child.output.count(own_signals.USES[use][1]) == 2  # in the run, and after it
+
+
+def test_a_run_under_nohup_outlasts_its_terminal(tmp_path):
+    child = run_child(own_signals.train_as_under_nohup, tmp_path)
+    assert child.result == (4, signal.SIG_IGN, signal.SIG_DFL), child.output
+
+
 def test_a_run_off_the_main_thread(tmp_path):
     results = []
     thread = threading.Thread(target=lambda: results.append(train(tmp_path, JOB)))
@@ -129,7 +145,10 @@ def statuses(folder):
     return [traincore.read_run(folder / name).status for name in ("outer", "inner")]
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 1)])
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [(signal.SIGTERM, 143), (signal.SIGINT, 1), (signal.SIGUSR2, 128 + signal.SIGUSR2)],
+)
 def test_a_signal_in_an_inner_run_interrupts_both(number, code, tmp_path):
     child = run_child(loader_jobs.signal_in_an_inner_run, tmp_path, number)
     assert child.code == code, child.output

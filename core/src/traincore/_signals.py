@@ -1,9 +1,10 @@
-"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a request that the next boundary honours.
+"""Turning SIGTERM, its kin and Ctrl-C into a request that the next boundary honours.
 
 Several runs may be open in one process. Each one's handler calls the handler that it replaced, so
 all of them hear of a signal, and they may end in any order.
 """
 
+import ctypes
 import os
 import signal
 import threading
@@ -14,10 +15,15 @@ from types import FrameType
 from typing import Any
 
 _HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# Programs use these to reload settings, dump stacks or requeue, and then mean to go on.
+_HANDLED_IF_UNUSED = (signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 _WORKER_HEAD_START = 0.3  # seconds by which a scheduler's signal may reach a worker first
 _REPEAT_INTERVAL = 0.1  # seconds between tries to interrupt a run whose grace period has ended
 
 _installed: list["SignalHandler"] = []
+# The address of a signal's handler, or None for the default action. `signal.getsignal` knows
+# nothing of handlers that C code sets, such as `faulthandler.register`.
+_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
 
 class SignalHandler:
@@ -44,6 +50,7 @@ class SignalHandler:
         self._on_signal = on_signal
         self._is_waiting_for_worker = is_waiting_for_worker
         self._previous: dict[int, Any] = {}
+        self._c_handlers: dict[int, int] = {}
         self._from_user_handler: BaseException | None = None
         self._from_other_runs: list[tuple[int, BaseException]] = []
         self._shields = 0
@@ -59,6 +66,10 @@ class SignalHandler:
             for number in _HANDLED:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._handle)
+            for number in _HANDLED_IF_UNUSED:
+                if _c_handler(number) is None or _goes_to_a_run(number):
+                    self._previous[number] = signal.signal(number, self._handle)
+                    self._c_handlers[number] = _c_handler(number)
 
     def uninstall(self) -> None:
         self._done.set()
@@ -127,6 +138,8 @@ class SignalHandler:
         return exception
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number in _HANDLED_IF_UNUSED and not _goes_to_a_run(number):
+            return  # the script has set a handler since, which calls the one that it replaced
         # The run that was entered last gets each signal first, so it acts for all of them.
         if overdue := [each for each in _installed if each._is_overdue and each.received == number]:
             for each in overdue:
@@ -176,15 +189,25 @@ class SignalHandler:
             signal.pthread_kill(threading.main_thread().ident or 0, self.received)
             wait = _REPEAT_INTERVAL
 
+    def _has_lost_to_c_code(self, number: int) -> bool:
+        return number in self._c_handlers and self._c_handlers[number] != _c_handler(number)
+
     def _restore_handlers(self) -> None:
         """Take this run's handlers out of the chain. One that the script set since then stays."""
         own = (self._handle, self._handle_child)
         for number, previous in self._previous.items():
-            if signal.getsignal(number) in own:
+            if signal.getsignal(number) in own and not self._has_lost_to_c_code(number):
                 signal.signal(number, previous)
             for later in _installed:
                 if later._previous.get(number) in own:
                     later._previous[number] = previous
+
+
+def _goes_to_a_run(number: int) -> bool:
+    return any(
+        signal.getsignal(number) == each._handle and not each._has_lost_to_c_code(number)
+        for each in _installed
+    )
 
 
 def _restore_in_child() -> None:

@@ -15,7 +15,14 @@ from importlib import import_module
 
 LENGTH_BYTES = 8
 # A scheduler may signal every process of a job. The parent decides when this one is done.
-IGNORED_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+IGNORED_SIGNALS = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+)
 _WATCH_INTERVAL = 0.05
 
 

@@ -6,13 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+# How FUSE mounts, SMB shares and the like say that they do not open or sync a folder.
+_CANNOT_SYNC = frozenset(
+    {
+        errno.EACCES,
+        errno.EBADF,
+        errno.EINVAL,
+        errno.EISDIR,
+        errno.ENOSYS,
+        errno.ENOTSUP,
+        errno.EPERM,
+    }
+)
+
 
 def sync_folder(folder: Path) -> None:
     """Make the creations and renames in a folder durable, where its filesystem can."""
     try:
         _fsync(folder)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+        if error.errno not in _CANNOT_SYNC:
             raise
 
 

@@ -5,6 +5,7 @@ import os
 import re
 from typing import TypeVar
 
+from traincore._utils.blocked_output import HoldWhileBlocked
 from traincore._utils.secret_rules import is_distinctive, is_secret, is_words
 
 HIDDEN = "[hidden]"
@@ -20,6 +21,7 @@ _SECRET_SHAPE = re.compile(
 Value = TypeVar("Value")
 
 logger = logging.getLogger("traincore")
+logger.addFilter(HoldWhileBlocked(logger))
 # Both sets are replaced, never changed, because other threads read them.
 _secrets: frozenset[str] = frozenset()
 _secrets_after_names: frozenset[re.Pattern[str]] = frozenset()
