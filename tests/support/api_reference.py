@@ -23,9 +23,14 @@ SECTIONS = {
     "The run": ("_run.",),
     "Ready-made loops": ("_recipes.",),
     "Media": ("_media.",),
-    "Reading a run": ("_checkpointing.", "_folder.run_file", "_history.reader"),
+    "Reading a run": ("_checkpointing.", "_folder.run_file", "_history."),
     "Errors": ("_types.errors",),
-    "What hooks are given": ("_types.events", "_types.records", "_types.checkpoints", "_history."),
+    "What hooks are given": (
+        "_types.events",
+        "_types.records",
+        "_types.checkpoints",
+        "_history.sink_info",
+    ),
     "Writing a plugin": ("",),
     "Testing a plugin": ("testing.",),
 }

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from traincore._compat.subclasses import TensorParts
     from traincore._folder.hparams import flatten_hparams
     from traincore._folder.run_file import RunInfo, lock_run, read_run
+    from traincore._history.columns import HistoryChunk, Series, iter_chunks
+    from traincore._history.dataframe import dataframe
     from traincore._history.reader import history, iter_history
+    from traincore._history.search import find_runs
     from traincore._history.sink_info import SinkInfo
     from traincore._media import Audio, Histogram, Image, Table, Text
     from traincore._plugins.hookspecs import hookimpl, hookspec
@@ -79,6 +82,7 @@ __all__ = [
     "Dashboard",
     "Event",
     "Histogram",
+    "HistoryChunk",
     "HistoryError",
     "Image",
     "Latency",
@@ -96,6 +100,7 @@ __all__ = [
     "ResumeChecked",
     "Run",
     "RunInfo",
+    "Series",
     "SinkError",
     "SinkInfo",
     "Snapshot",
@@ -108,14 +113,17 @@ __all__ = [
     "best_first",
     "by_column",
     "check_monitor",
+    "dataframe",
     "escape_cell",
     "evaluate",
+    "find_runs",
     "fit",
     "flatten_hparams",
     "history",
     "hookimpl",
     "hookspec",
     "is_evaluation",
+    "iter_chunks",
     "iter_history",
     "join_name",
     "load",
@@ -148,6 +156,9 @@ _NAMES_BY_MODULE = {
     "_values.moving_average": "MovingAverage",
     "_utils.files": "replace_atomically sync_folder write_atomically",
     "_folder.run_file": "RunInfo lock_run read_run",
+    "_history.columns": "HistoryChunk Series iter_chunks",
+    "_history.dataframe": "dataframe",
+    "_history.search": "find_runs",
     "_history.reader": "history iter_history",
     "_folder.hparams": "flatten_hparams",
     "_compat.subclasses": "TensorParts",

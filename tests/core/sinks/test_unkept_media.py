@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import traincore
 from traincore import hookimpl
@@ -85,3 +86,10 @@ def test_media_that_go_nowhere_get_one_notice(tmp_path, caplog, plugins, value):
 )
 def test_media_that_may_be_kept_get_none(tmp_path, caplog, plugins, value):
     assert notices(tmp_path, plugins, value, caplog) == []
+
+
+def test_the_preview_that_predict_logs_unasked_gets_none(tmp_path, caplog):
+    with traincore.Run(tmp_path, plugins=["csv"]) as run:
+        traincore.predict(torch.nn.Linear(2, 1), [torch.ones(3, 2)], run=run)
+    assert run.metrics["run/predict/count"] == 3
+    assert not caplog.messages

@@ -3,15 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from traincore._folder.run_file import RUN_FILE
 from traincore._history import frames
 from traincore._history.lineage import ENDLESS, Span, journal_file, latest_attempt, lineage
-from traincore._history.rows import PackedRows
+from traincore._history.rows import PackedRows, unpack
 from traincore._types.errors import ConfigError, HistoryError
 from traincore._types.records import Record
 from traincore._utils.messages import warn
+
+T = TypeVar("T")
 
 
 def history(path: str | os.PathLike[str], *, attempt: int | None = None) -> list[Record]:
@@ -36,13 +40,18 @@ def iter_history(
     `skip_train` leaves out the `train` records, which is far quicker than filtering afterwards.
     """
     folder = Path(path)
+    reader = JournalReader(folder, spans_of(folder, attempt), skip_train)
+    return reader.read(after, ENDLESS if until is None else until)
+
+
+def spans_of(folder: Path, attempt: int | None = None) -> list[Span]:
+    """The lineage of a run and an attempt that a user named. Raises if either is not there."""
     latest = latest_attempt(folder)
     if not latest and not (folder / RUN_FILE).is_file():
         raise ConfigError(f"{folder} is not a run's folder: it has no {RUN_FILE} and no history.")
     if attempt is not None and not 1 <= attempt <= latest:
         raise ConfigError(f"{folder} has no attempt {attempt}. Its last is {latest}.")
-    reader = JournalReader(folder, lineage(folder, attempt or latest), skip_train)
-    return reader.read(after, ENDLESS if until is None else until)
+    return lineage(folder, attempt or latest)
 
 
 class JournalReader:
@@ -59,16 +68,23 @@ class JournalReader:
 
     def read_packed(self, after: int, until: int) -> Iterator[PackedRows]:
         """The same records, a frame at a time, with no Python object for any value."""
+        parse = partial(unpack, skip_train=self._skip_train)
+        return (rows for rows in self.read_frames(after, until, parse) if rows.numbers)
+
+    def read_frames(self, after: int, until: int, parse: frames.Parser[T]) -> Iterator[T]:
+        """What `parse` makes of each sound frame that holds some of these records."""
         for attempt, last in self._spans:
             last = min(last, until)
             if last > after:
                 try:
-                    yield from self._read_file(attempt, after, last)
+                    yield from self._read_file(attempt, after, last, parse)
                 except OSError as error:
                     raise HistoryError(f"Cannot read the history: {error}.") from error
                 after = last
 
-    def _read_file(self, attempt: int, after: int, last: int) -> Iterator[PackedRows]:
+    def _read_file(
+        self, attempt: int, after: int, last: int, parse: frames.Parser[T]
+    ) -> Iterator[T]:
         path = journal_file(self._folder, attempt)
         with suppress(FileNotFoundError), path.open("rb") as file:
             # What a live run appends from now on is left out. A frame that is half written would
@@ -80,10 +96,9 @@ class JournalReader:
                     continue
                 if frame.first > last or frame.end > size:
                     break
-                if (rows := frames.decode(file, frame, after, last, self._skip_train)) is not None:
+                if (rows := frames.decode(file, frame, after, last, parse)) is not None:
                     _report_loss(path, after, frame.first - 1)
-                    if rows.numbers:
-                        yield rows
+                    yield rows
                     after = final
                 if after >= last:
                     return

@@ -62,7 +62,7 @@ def pack(batch: RecordBatch) -> bytes:
 def unpack(payload: bytes, numbers: range, wanted: range, skip_train: bool) -> PackedRows:
     """The `wanted` records among the payload's `numbers`. Raises if the payload is not valid."""
     offset = payload.index(b"\n") + 1
-    shapes, sizes = _shapes_and_sizes(payload[:offset])
+    shapes, sizes = shapes_and_sizes(payload[:offset])
     is_kept = [not (skip_train and shape.phase == "train") for shape in shapes]
     if not any(is_kept):
         return PackedRows((), {}, ())
@@ -104,7 +104,7 @@ def _packed(group: Columns, shapes: dict[RowShape, int]) -> Iterable[bytes]:
 
 
 @lru_cache(maxsize=16)  # most frames have the same shapes as the one before
-def _shapes_and_sizes(line: bytes) -> tuple[list[RowShape], list[int]]:
+def shapes_and_sizes(line: bytes) -> tuple[list[RowShape], list[int]]:
     shapes = [RowShape(phase, tuple(names), kinds) for phase, names, kinds in json.loads(line)]
     for shape in shapes:
         if shape.kinds.strip("qd") or len(shape.kinds) != len(shape.names):

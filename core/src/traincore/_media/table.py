@@ -57,6 +57,10 @@ class Table(Media):
         return dict(zip(row, cells, strict=True)) if isinstance(row, Mapping) else cells
 
 
+class PreviewTable(Table):
+    """One that traincore logs unasked, so nobody needs a warning if no plugin keeps it."""
+
+
 def _as_python(value: Any) -> Any:
     """A tensor or array as Python lists and numbers. This waits for its device."""
     if not hasattr(value, "tolist"):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from traincore._media import Table
+from traincore._media.table import PreviewTable
 from traincore._recipes.arguments import check_kind, check_run, no_batches
 from traincore._recipes.batches import same_sequence_type, to_device
 from traincore._recipes.models import Device, Placement, Precision, evaluating
@@ -121,7 +121,7 @@ def _summary(result: Any) -> dict[str, object]:
         for key, rows in columns.items()
         if len(rows) == count
     }
-    return {"count": count, "first": Table(shown)}
+    return {"count": count, "first": PreviewTable(shown)}
 
 
 def _rows(part: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from traincore._media import Audio, Histogram, Image, Table, Text
+from traincore._media.table import PreviewTable
 from traincore._plugins.manager import PluginManager
 from traincore._plugins.plugin import Plugin
 from traincore._types.records import Media
@@ -25,7 +26,7 @@ class UnkeptMediaNotice:
     def check(self, logged: Iterable[Mapping[str, Media]]) -> None:
         for by_name in logged if self._unkept else ():
             for name, value in by_name.items():
-                if isinstance(value, self._unkept):
+                if isinstance(value, self._unkept) and not isinstance(value, PreviewTable):
                     self._unkept = ()
                     warn(
                         f"no plugin keeps the {type(value).__name__} that was logged as {name!r}. "
