@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -11,6 +12,7 @@ from torch import nn
 import traincore
 from traincore._loop.boundaries import Boundaries
 from traincore_checkpoint._overlap import OverlappedCopy
+from traincore_checkpoint._staging import StagingBuffer
 from traincore_checkpoint._store import CheckpointStore
 
 WIDTH = 192  # a square weight of this width is large enough to be copied later
@@ -110,3 +112,26 @@ def on_ranks(rank, folder):
         torch.testing.assert_close(saved_tensors(folder / name), expected, rtol=0, atol=0)
         found[name] = len(left)
     return found
+
+
+def by_overhead_on_ranks(rank, folder):
+    """Rank 1's shards are slow to copy. Returns each save's step and cost."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def slow_copy(self, files, copy=StagingBuffer.copy):
+        time.sleep(0.2 * rank)
+        return copy(self, files)
+
+    model, saved = fully_shard(nn.Linear(2, 4), mesh=init_device_mesh("cpu", (2,))), []
+    plugins = {"checkpoint": {"max_overhead": 0.9}}
+    with (
+        patch.object(StagingBuffer, "copy", slow_copy),
+        traincore.Run(folder, state={"model": model}, plugins=plugins) as run,
+    ):
+        run.on("checkpoint_saved")(lambda checkpoint: saved.append(checkpoint))
+        for _ in run.train(range(10**6)):
+            time.sleep(0.005)
+            if len(saved) == 2:
+                run.request_stop()
+    return [(each.step, each.cost) for each in saved]

@@ -22,6 +22,8 @@ class Checkpoint:
     """Why the store keeps it, such as `last` and `best`."""
     rank: int | None = None
     """Its place among the kept ones by the monitored metric, from 1; None without a score."""
+    cost: float | None = field(default=None, compare=False)
+    """The seconds that saving it took from training, if its store measured that in this attempt."""
 
 
 @dataclass(frozen=True, kw_only=True)

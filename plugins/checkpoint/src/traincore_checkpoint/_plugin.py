@@ -22,6 +22,7 @@ from traincore import (
 from traincore_checkpoint import _contents as contents
 from traincore_checkpoint._directory import CheckpointDirectory
 from traincore_checkpoint._mirror import Mirror
+from traincore_checkpoint._overhead import OverheadBudget
 from traincore_checkpoint._overlap import OverlappedCopy
 from traincore_checkpoint._retention import RetentionPolicy
 from traincore_checkpoint._schedule import SaveSchedule
@@ -38,6 +39,9 @@ class Checkpoints:
     every_epochs: int | None = option(1, help="Save at the end of every Nth epoch.", at_least=1)
     every_seconds: float | None = option(
         600, help="Save when this long has passed since the last save.", at_least=0.001
+    )
+    max_overhead: float | None = option(
+        None, help="Save as often as costs this share of training time, such as 0.01."
     )
     keep_last: int = option(3, help="Keep the newest N.", at_least=1)
     monitor: str | None = option(None, help="The metric that picks the best, such as val/loss.")
@@ -62,6 +66,11 @@ class Checkpoints:
 
     def validate(self) -> None:
         self._mirror = None if self.mirror is None else Mirror(self.mirror)
+        if self.max_overhead is not None and not 0 < self.max_overhead < 1:
+            raise ConfigError(
+                f"Option 'max_overhead' of plugin 'checkpoint' is {self.max_overhead}. It is a "
+                "share of training time, so it must lie between 0 and 1, such as 0.01 for 1%."
+            )
         if self.overlap and not self.background:
             raise ConfigError(
                 "The checkpoint option overlap=True makes a copy, which background=False forbids. "
@@ -123,6 +132,8 @@ class Checkpoints:
         if self._is_late_score(snapshot):
             scores[self.monitor or ""] = snapshot.metrics[self.monitor or ""]
         self._schedule.note_saved(snapshot.step, scores)
+        if self._schedule.budget is not None:
+            self._schedule.budget.note_started()
         return self._store.save(snapshot, self._state, scores)
 
     @hookimpl
@@ -146,7 +157,7 @@ class Checkpoints:
             self._store = CheckpointStore(
                 run.folder, self._policy(), staging=self._new_staging(run.rank), mirror=None
             )
-            self._schedule = replace(self._new_schedule(), every_seconds=None)
+            self._schedule = replace(self._new_schedule(), every_seconds=None, budget=None)
         self._monitor = None if run.rank else self.monitor
         self._epoch_began_at = run.step
         self._score_before_hooks: float | None = None
@@ -179,7 +190,13 @@ class Checkpoints:
             self._score_before_hooks = run.metrics.get(self._monitor)
 
     @hookimpl
+    def on_checkpoint_start(self) -> None:
+        self._store.start_clock()
+
+    @hookimpl
     def on_checkpoint_saved(self, checkpoint: Checkpoint) -> None:
+        if self._schedule.budget is not None:
+            self._schedule.budget.note_committed(checkpoint.cost or 0)
         if checkpoint.rank is None and checkpoint.step in self._schedule.best_scores:
             self._read_best_scores()  # its parameters were not finite, so its score does not count
 
@@ -208,7 +225,12 @@ class Checkpoints:
         return StagingBuffer(overlap) if self.background else None
 
     def _new_schedule(self) -> SaveSchedule:
-        return SaveSchedule(self._policy(), self.every_steps, self.every_epochs, self.every_seconds)
+        epochs, seconds, budget = self.every_epochs, self.every_seconds, None
+        if self.max_overhead is not None:  # it takes the place of the two defaults
+            budget = OverheadBudget(self.max_overhead)
+            epochs = None if epochs == Checkpoints.every_epochs and not self.keep_epochs else epochs
+            seconds = None if seconds == Checkpoints.every_seconds else seconds
+        return SaveSchedule(self._policy(), self.every_steps, epochs, seconds, budget)
 
     def _read_best_scores(self) -> None:
         self._schedule.best_scores = {}

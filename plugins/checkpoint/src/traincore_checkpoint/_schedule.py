@@ -1,4 +1,4 @@
-"""When a save is due: by steps, by epochs, by the clock, or for a score that is among the best."""
+"""When a save is due: by steps, by epochs, by the clock, by its cost, or for a good score."""
 
 import math
 import time
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from traincore import best_first
+from traincore_checkpoint._overhead import OverheadBudget
 from traincore_checkpoint._retention import RetentionPolicy
 
 
@@ -17,6 +18,7 @@ class SaveSchedule:
     every_steps: int | None
     every_epochs: int | None
     every_seconds: float | None
+    budget: OverheadBudget | None = None
     best_scores: dict[int, float] = field(default_factory=dict)
     """The monitored score of the best `keep_best` checkpoints, by step, best first."""
     due_at: float = math.inf
@@ -36,10 +38,11 @@ class SaveSchedule:
         return self.every_epochs is not None and (epoch + 1) % self.every_epochs == 0
 
     def is_due_by_clock(self) -> bool:
-        return not self.seconds_left()
+        return time.monotonic() >= self.due_at or (self.budget is not None and self.budget.is_due())
 
     def seconds_left(self) -> float:
-        return max(self.due_at - time.monotonic(), 0)
+        by_cost = math.inf if self.budget is None else self.budget.seconds_left()
+        return min(max(self.due_at - time.monotonic(), 0), by_cost)
 
     def is_among_best(self, step: int, scores: Mapping[str, float]) -> bool:
         return self.policy.monitor in scores and step in self._best_with(step, scores)

@@ -18,6 +18,7 @@ from traincore_checkpoint._divergence import describe_divergence, scan_unchecked
 from traincore_checkpoint._manifest import FileChecksum, Manifest
 from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._non_finite import NonFiniteCounts
+from traincore_checkpoint._overhead import SaveCost
 from traincore_checkpoint._parameters import parameter_addresses
 from traincore_checkpoint._retention import Retention, RetentionPolicy
 from traincore_checkpoint._staging import StagingBuffer
@@ -32,6 +33,7 @@ class ShardReport:
     files: Mapping[str, FileChecksum]
     non_finite: NonFiniteCounts
     features: set[str]
+    cost: float
 
 
 class CheckpointStore:
@@ -52,6 +54,7 @@ class CheckpointStore:
         self._mirror = mirror
         self._staging = staging
         self._thread: threading.Thread | None = None
+        self._next_cost: SaveCost | None = None
         self._last_restart = 0
         self._has_warned_of_divergence = False
 
@@ -75,6 +78,10 @@ class CheckpointStore:
         if self._staging is not None:
             self._staging.preallocate(state)
 
+    def start_clock(self) -> None:
+        """From now on, training is waiting for the next save."""
+        self._next_cost = SaveCost()
+
     def save(
         self, snapshot: Snapshot, state: Mapping[str, Any], scores: Mapping[str, float]
     ) -> Checkpoint | Future[Checkpoint]:
@@ -97,7 +104,7 @@ class CheckpointStore:
             last_restart=self._last_restart,
         )
         waits = snapshot.wait_for_history, snapshot.wait_for_shards
-        return self._write(snapshot, state, 0, lambda files: self._commit(manifest, files, *waits))
+        return self._write(snapshot, state, 0, lambda *both: self._commit(manifest, *both, *waits))
 
     def save_shards(
         self, snapshot: Snapshot, state: Mapping[str, Any], rank: int
@@ -105,9 +112,9 @@ class CheckpointStore:
         self.wait()
         name = base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
 
-        def write(files: PendingFiles) -> ShardReport:
+        def write(files: PendingFiles, cost: SaveCost) -> ShardReport:
             checksums = self._directory.write_partial(name, files.writers)
-            return ShardReport(checksums, files.non_finite, files.features)
+            return ShardReport(checksums, files.non_finite, files.features, cost.seconds())
 
         return self._write(snapshot, state, rank, write)
 
@@ -126,17 +133,19 @@ class CheckpointStore:
         snapshot: Snapshot,
         state: Mapping[str, Any],
         rank: int,
-        write: Callable[[PendingFiles], T],
+        write: Callable[[PendingFiles, SaveCost], T],
     ) -> T | Future[T]:
+        cost, self._next_cost = self._next_cost or SaveCost(), None
         addresses = parameter_addresses(state, snapshot.state)
         files = contents.prepare_files(snapshot, rank, addresses, self._staging)
         if (staging := self._staging) is None:
-            return write(files)
+            return write(files, cost)
 
         def finish() -> T:
-            staging.finish_copy()
-            return write(files)
+            cost.note_writing_begins(staging.finish_copy())
+            return write(files, cost)
 
+        cost.note_training_goes_on()
         self._thread, done = start_thread(finish, "traincore-checkpoint")
         return done
 
@@ -144,6 +153,7 @@ class CheckpointStore:
         self,
         draft: Manifest,
         files: PendingFiles,
+        cost: SaveCost,
         wait_for_history: Callable[[], None],
         wait_for_shards: Callable[[], Sequence[ShardReport]],
     ) -> Checkpoint:
@@ -151,7 +161,9 @@ class CheckpointStore:
 
         def make_manifest(checksums: dict[str, FileChecksum]) -> Manifest:
             wait_for_history()
-            for report in wait_for_shards():
+            reports = wait_for_shards()
+            cost.note_other_ranks(report.cost for report in reports)
+            for report in reports:
                 checksums |= report.files
                 files.non_finite.add(report.non_finite)
                 files.features.update(report.features)
@@ -172,7 +184,8 @@ class CheckpointStore:
         if self._mirror is not None:
             self._mirror.notify()
         rank = retention.ranks(self.kept).get(manifest.name)
-        return directory.describe_one(manifest, reasons[manifest.name], rank)
+        checkpoint = directory.describe_one(manifest, reasons[manifest.name], rank)
+        return replace(checkpoint, cost=cost.seconds())
 
     def _rotate(self, retention: Retention) -> dict[str, list[str]]:
         """Delete the checkpoints that nothing keeps, and return why each of the others stays."""

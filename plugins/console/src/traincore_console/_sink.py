@@ -9,6 +9,7 @@ from functools import partial
 import traincore
 from traincore import (
     Alert,
+    CheckpointSaved,
     ConfigError,
     Event,
     MovingAverage,
@@ -27,6 +28,7 @@ from traincore_console._metric_names import matches
 from traincore_console._metric_summary import MetricSummary, add_record
 from traincore_console._outputs import choose_output
 from traincore_console._progress_bar import PassEvent, ProgressBar
+from traincore_console._save_costs import SaveCosts
 from traincore_console._text import number, printable
 
 
@@ -62,6 +64,7 @@ class Console:
     def open_sink(self, info: SinkInfo) -> int:
         self._info = info
         self._started = time.monotonic()
+        self._save_costs = SaveCosts()
         self._bar = ProgressBar()
         self._averages: dict[str, MovingAverage | None] = {}  # None for a name that is not shown
         self._summaries: dict[str, MetricSummary] = {}
@@ -94,6 +97,8 @@ class Console:
     def handle_event(self, event: Event) -> None:
         if isinstance(event, PassEvent):
             self._bar.update(event)
+        elif isinstance(event, CheckpointSaved):
+            self._save_costs.add(event.checkpoint)
         elif isinstance(event, ResumeChecked):
             self._output.write(_lines.resume_check(event))
         elif isinstance(event, Alert) and (
@@ -115,7 +120,7 @@ class Console:
         dropped = [line for limiter in limiters for line in limiter.report_dropped()]
         seconds = time.monotonic() - self._started
         summary = _lines.summary(outcome, seconds, self._summaries, by_step=self._bar.counts_steps)
-        self._output.write(dropped + summary)
+        self._output.write(dropped + self._save_costs.lines(seconds) + summary)
 
     def _wants(self, name: str) -> bool:
         return matches(self.keys, name, join_name("train", name), join_name("epoch", name))
