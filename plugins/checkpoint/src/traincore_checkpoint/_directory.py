@@ -9,23 +9,34 @@ import re
 import shutil
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import traincore
 from traincore import Checkpoint, CheckpointError, DamagedCheckpointError, RunInfo
 from traincore_checkpoint._manifest import MANIFEST_FILE, FileChecksum, FileWriters, Manifest
 from traincore_checkpoint._reading import CheckpointGoneError, read_manifest
 from traincore_checkpoint._retention import Retention
+from traincore_checkpoint._summaries import StoredMetrics, read_summary
 
 CHECKPOINTS_FOLDER = "checkpoints"
 DAMAGED_FOLDER = "damaged-checkpoints"
 _NAME = re.compile(r"step-(\d{8,18})(?:-epoch-(\d{4,18}))?(?:\.\d+)?")
 _UNFINISHED = re.compile(r"\.step-\d+.*")
+_DESCRIBED_IN_FULL = 20  # of the newest bulky manifests
 
 Listing = Mapping[str, Manifest | None]
-"""Checkpoints by name, oldest first. The value is None if the manifest is damaged."""
+"""Checkpoints by name, oldest first, each with its manifest's summary, or None if it is damaged."""
+
+
+class _Cached(NamedTuple):
+    """A manifest's summary, its file's identity and the monitors for which it was read."""
+
+    summary: Manifest
+    stamp: tuple[int, int, int]
+    monitors: frozenset[str]
 
 
 def position_of(name: str) -> tuple[int, int] | None:
@@ -46,10 +57,12 @@ def last_restart_in(attempts: Sequence[Mapping[str, Any]]) -> int:
 class CheckpointDirectory:
     """The `checkpoints` folder of one run. It can be listed while another process writes it."""
 
-    def __init__(self, run_folder: Path) -> None:
+    def __init__(self, run_folder: Path, monitor: str | None = None) -> None:
+        """`monitor` is that of a start which may have saved no checkpoint yet."""
         self.run_folder = run_folder.absolute()
         self.path = self.run_folder / CHECKPOINTS_FOLDER
-        self._cache: dict[str, Manifest] = {}  # a committed manifest never changes
+        self._monitors = frozenset(filter(None, [monitor]))
+        self._cache: dict[str, _Cached] = {}
 
     # Reading
 
@@ -79,8 +92,13 @@ class CheckpointDirectory:
         manifests = [manifest for manifest in listing.values() if manifest]
         retention = Retention.of(manifests)
         reasons, ranks = retention.reasons_to_keep(manifests), retention.ranks(manifests)
+        in_full = {*list(listing)[-_DESCRIBED_IN_FULL:], *list(ranks)[:1]}
         return [
-            self.describe_one(manifest, reasons.get(name, ()), ranks.get(name))
+            self.describe_one(
+                self._whole(manifest) if name in in_full else manifest,
+                reasons.get(name, ()),
+                ranks.get(name),
+            )
             if manifest
             else Checkpoint(path=self.path / name, step=(position_of(name) or (0,))[0])
             for name, manifest in listing.items()
@@ -89,11 +107,12 @@ class CheckpointDirectory:
     def describe_one(
         self, manifest: Manifest, kept_for: Sequence[str], rank: int | None
     ) -> Checkpoint:
+        path = self.path / manifest.name
         return Checkpoint(
-            path=self.path / manifest.name,
+            path=path,
             step=manifest.step,
             epoch=manifest.epoch,
-            metrics=manifest.metrics,
+            metrics=StoredMetrics(path) if manifest.is_summary else dict(manifest.metrics),
             kept_for=tuple(kept_for),
             rank=rank,
         )
@@ -126,13 +145,13 @@ class CheckpointDirectory:
                 manifest = make_manifest(self.write_partial(name, writers))
                 for file in manifest.files.keys() - writers.keys():
                     (partial / file).stat()  # fails if another rank wrote to a disk of its own
-                traincore.write_atomically(partial / MANIFEST_FILE, manifest.to_bytes())
+                traincore.write_atomically(partial / MANIFEST_FILE, data := manifest.to_bytes())
                 partial.rename(final)
             except BaseException:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise
             traincore.sync_folder(self.path)
-        return manifest
+        return replace(manifest, stored_size=len(data))
 
     # Deleting and moving aside
 
@@ -210,19 +229,42 @@ class CheckpointDirectory:
             names = sorted((at, name) for name in self._names() if (at := position_of(name)))
             # If one is gone, a live run has committed a newer one since the folder was listed.
             with suppress(CheckpointGoneError):
-                found = {name: self._read_manifest(name) for _, name in names}
-                self._cache = {name: manifest for name, manifest in found.items() if manifest}
-                return found
+                found, monitors = {}, self._monitors
+                for _, name in reversed(names):  # a later start's monitor ranks older ones too
+                    found[name] = summary = self._read_summary(name, monitors)
+                    if summary is not None and not summary.monitors <= monitors:
+                        monitors |= summary.monitors
+                self._cache = {name: each for name, each in self._cache.items() if found.get(name)}
+                return dict(reversed(found.items()))
 
-    def _read_manifest(self, name: str) -> Manifest | None:
-        if name not in self._cache:
-            try:
-                self._cache[name] = read_manifest(self.path / name)
-            except CheckpointGoneError:
-                raise
-            except DamagedCheckpointError:
-                return None
-        return self._cache[name]
+    def _read_summary(self, name: str, monitors: frozenset[str]) -> Manifest | None:
+        stamp = 0, 0, 0
+        with suppress(OSError):  # reading it will tell why
+            status = os.stat(f"{self.path}/{name}/{MANIFEST_FILE}")  # noqa: PTH116 (speed)
+            stamp = status.st_ino, status.st_mtime_ns, status.st_size
+        cached = self._cache.get(name)
+        if (
+            cached
+            and cached.stamp == stamp
+            and monitors <= cached.monitors | cached.summary.monitors
+        ):
+            return cached.summary
+        path = self.path / name
+        try:
+            summary = read_summary(path, stamp[2], monitors) or read_manifest(path).summary(
+                monitors
+            )
+        except CheckpointGoneError:
+            raise
+        except DamagedCheckpointError:
+            return None
+        self._cache[name] = _Cached(summary, stamp, monitors)
+        return summary
+
+    def _whole(self, manifest: Manifest) -> Manifest:
+        with suppress(DamagedCheckpointError):  # whoever uses the checkpoint will hear of it
+            return read_manifest(self.path / manifest.name) if manifest.is_summary else manifest
+        return manifest
 
     def _run_info(self) -> RunInfo | None:
         try:

@@ -3,11 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 
@@ -20,6 +20,9 @@ FEATURES = frozenset({"tensor-subclasses"})
 """What a checkpoint may hold that format 1 cannot. One that holds none is written as format 1."""
 MAX_SIZE = 16 << 20
 MAX_NESTING = 64
+SUMMARY_PREFIX = b'{\n "summary": '
+_BULKY = 16 << 10  # bytes, besides the list of files
+_BYTES_PER_FILE = 100
 _PLAIN_PATH = re.compile(r"\w[\w.-]*")
 
 
@@ -65,29 +68,76 @@ class Manifest:
     """The number of the last attempt with `resume="restart"` before this save, or 0."""
     features: frozenset[str] = frozenset()
     """The `FEATURES` that a reader must know. Any of them makes this format 2."""
+    scores_left_out: int | None = None
+    """Set only in a `summary`: the number of scores that it lacks."""
+    stored_size: int = field(default=0, compare=False)
+    """The size of `manifest.json`, once it has been written. It is no field of that file."""
 
     @cached_property
     def size(self) -> int:
-        return len(self.to_bytes()) + sum(file.size for file in self.files.values())
+        return self.stored_size + sum(file.size for file in self.files.values())
+
+    @property
+    def is_summary(self) -> bool:
+        return self.scores_left_out is not None
+
+    @property
+    def monitors(self) -> set[str]:
+        """The metrics by which this checkpoint's rules rank it and the older ones."""
+        names = self.policy.monitor, *(rule.monitor for rule in self.earlier_rules)
+        return set(filter(None, names))
+
+    def has_scores_for(self, monitors: Set[str]) -> bool:
+        """Whether `scores` tells the truth about these metrics."""
+        return not self.scores_left_out or monitors <= self.monitors | self.scores.keys()
+
+    def summary(self, monitors: Set[str] = frozenset()) -> Self:
+        """What rotation needs: no metrics or hparams, and only the scores that a rule ranks by.
+
+        `monitors` are those of later rules. A manifest that is not bulky is its own summary.
+        """
+        if self.is_summary or self.stored_size < _BULKY + _BYTES_PER_FILE * len(self.files):
+            return self
+        ranked_by = sorted({*monitors, *self.monitors})
+        scores = {name: self.scores[name] for name in ranked_by if name in self.scores}
+        left_out = len(self.scores) - len(scores)
+        return replace(self, metrics={}, hparams={}, scores=scores, scores_left_out=left_out)
 
     def to_bytes(self) -> bytes:
-        version = FORMAT_VERSION if self.features else 1
-        fields = {"format_version": version, **asdict(replace(self, earlier_rules={}))}
-        fields["features"] = sorted(self.features)
-        fields["metrics"] = json_numbers(self.metrics)
-        fields["scores"] = json_numbers(self.scores)
-        fields["earlier_rules"] = [
-            {**asdict(rule), "last_step": step} for rule, step in self.earlier_rules.items()
-        ]
-        for name in ("finite", "allowed_infinities", "earlier_rules", "last_restart", "features"):
-            if not fields[name] and fields[name] is not False:
-                del fields[name]
-        data = json.dumps(fields | {"checksum": _checksum(fields)}, indent=1).encode() + b"\n"
+        assert not self.is_summary
+        fields = self._to_fields()
+        body = json.dumps(fields, indent=1).encode()[1:-2]  # without its braces
+        start = b"{"
+        if (summary := replace(self, stored_size=len(body)).summary()).is_summary:
+            brief = summary._to_fields()
+            fields["summary"] = brief | {"checksum": _checksum(brief)}
+            start = SUMMARY_PREFIX + json.dumps(fields["summary"]).encode() + b","
+        data = start + body + f',\n "checksum": "{_checksum(fields)}"\n}}\n'.encode()
         if len(data) > MAX_SIZE:
             raise CheckpointError(
                 f"A manifest may have {MAX_SIZE:,} bytes. Move bulky hparams into state."
             )
         return data
+
+    def _to_fields(self) -> dict[str, Any]:
+        # `dataclasses.asdict` would copy every metric.
+        fields = {"format_version": FORMAT_VERSION if self.features else 1, **vars(self)}
+        fields |= {
+            "metrics": json_numbers(self.metrics),
+            "scores": json_numbers(self.scores),
+            "policy": vars(self.policy),
+            "files": {name: vars(file) for name, file in self.files.items()},
+            "earlier_rules": [
+                {**vars(rule), "last_step": step} for rule, step in self.earlier_rules.items()
+            ],
+            "features": sorted(self.features),
+        }
+        unset = [name for name in ("finite", "scores_left_out") if fields[name] is None]
+        optional = "allowed_infinities", "earlier_rules", "last_restart", "features"
+        for name in (*unset, *(name for name in optional if not fields[name]), "stored_size"):
+            del fields[name]
+        fields.pop("size", None)
+        return fields
 
 
 def json_numbers(numbers: Mapping[str, float]) -> dict[str, float | str]:
@@ -114,7 +164,7 @@ def parse_manifest(data: bytes, source: object) -> Manifest:
                 f"{source} needs {', '.join(unknown)[:200]}, which this core-plugin-checkpoint "
                 "does not know. Upgrade it."
             )
-        return _from_fields(fields)
+        return _from_fields(fields, len(data))
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as e:
         raise DamagedCheckpointError(f"{source} is damaged: {e}.") from e
 
@@ -133,7 +183,7 @@ def _checksum(fields: Mapping[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
 
 
-def _from_fields(fields: Mapping[str, Any]) -> Manifest:
+def _from_fields(fields: Mapping[str, Any], size: int) -> Manifest:
     files = {
         name: FileChecksum(int(file["size"]), str(file["xxh3_64"]))
         for name, file in fields["files"].items()
@@ -161,6 +211,8 @@ def _from_fields(fields: Mapping[str, Any]) -> Manifest:
         earlier_rules=dict(map(_earlier_rule, fields.get("earlier_rules", ()))),
         last_restart=int(fields.get("last_restart", 0)),
         features=frozenset(fields.get("features", ())),
+        scores_left_out=int(fields["scores_left_out"]) if "scores_left_out" in fields else None,
+        stored_size=size,
     )
 
 

@@ -63,9 +63,10 @@ class Checkpoints:
         self._mirror: Mirror | None = None
         self._mirror_damage: DamagedCheckpointError | None = None
         self._state: Mapping[str, Any] = {}
+        self._directory: CheckpointDirectory | None = None
 
     def validate(self) -> None:
-        self._mirror = None if self.mirror is None else Mirror(self.mirror)
+        self._mirror = None if self.mirror is None else Mirror(self.mirror, self.monitor)
         if self.max_overhead is not None and not 0 < self.max_overhead < 1:
             raise ConfigError(
                 f"Option 'max_overhead' of plugin 'checkpoint' is {self.max_overhead}. It is a "
@@ -101,7 +102,7 @@ class Checkpoints:
     def list_checkpoints(self, folder: Path) -> list[Checkpoint]:
         if self._mirror_damage is not None:
             raise self._mirror_damage
-        directory = CheckpointDirectory(folder)
+        directory = self._directory_of(folder)
         return directory.describe(directory.listing())
 
     @hookimpl
@@ -120,7 +121,10 @@ class Checkpoints:
     @hookimpl
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
         self._store = CheckpointStore(
-            folder, self._policy(), staging=self._new_staging(rank=0), mirror=self._mirror
+            self._directory_of(folder),
+            self._policy(),
+            staging=self._new_staging(rank=0),
+            mirror=self._mirror,
         )
         self._store.open(damaged)
         self._schedule = self._new_schedule()
@@ -155,7 +159,10 @@ class Checkpoints:
         self._state = run.state
         if run.rank:  # other ranks write only shards, and leave the clock and the scores to rank 0
             self._store = CheckpointStore(
-                run.folder, self._policy(), staging=self._new_staging(run.rank), mirror=None
+                self._directory_of(run.folder),
+                self._policy(),
+                staging=self._new_staging(run.rank),
+                mirror=None,
             )
             self._schedule = replace(self._new_schedule(), every_seconds=None, budget=None)
         self._monitor = None if run.rank else self.monitor
@@ -214,6 +221,12 @@ class Checkpoints:
                 f"no checkpoint has a score for {self._monitor!r}. A score must not be NaN, and "
                 "must be measured inside run.epochs, after a step and before the next."
             )
+
+    def _directory_of(self, folder: Path) -> CheckpointDirectory:
+        """Reused, because it remembers the manifests that it has read."""
+        if self._directory is None or self._directory.run_folder != folder.absolute():
+            self._directory = CheckpointDirectory(folder, self.monitor)
+        return self._directory
 
     def _policy(self) -> RetentionPolicy:
         return RetentionPolicy(

@@ -7,6 +7,7 @@ options of earlier starts go on protecting those among the steps that they had r
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Literal, Protocol
 
 from traincore import best_first
@@ -85,7 +86,9 @@ class Retention:
         """The retention for these checkpoints under `policy`, by default that of the newest."""
         policy = policy or (oldest_first[-1].policy if oldest_first else RetentionPolicy())
         rules: dict[PermanentRule, int] = {}
-        for each in oldest_first:
+        for each, following in zip_longest(oldest_first, oldest_first[1:]):
+            if following and _have_same_rules(each, following):
+                continue  # the last checkpoint of a start says all that its others do
             for rule, step in (
                 *each.earlier_rules.items(),
                 (each.policy.permanent_rule, each.step),
@@ -121,7 +124,7 @@ class Retention:
         names = [each.name for each in candidates]
         epoch_ends = [each.name for each in candidates if each.ends_epoch]
         best, earlier_best = self._best(oldest_first)
-        milestones = {each.name for each in candidates if self._is_milestone(each.step)}
+        milestones = self._milestones(candidates)
         finite, unchecked = _last_finite(oldest_first)
         kept_by_reason = {
             "newest": names[-1:],
@@ -141,11 +144,15 @@ class Retention:
             _fit_budget(reasons, oldest_first, policy.max_bytes)
         return reasons
 
-    def _is_milestone(self, step: int) -> bool:
-        periods = (
-            rule.keep_every_steps for rule, last in self.earlier_rules.items() if step <= last
-        )
-        return any(n and step % n == 0 for n in (self.policy.keep_every_steps, *periods))
+    def _milestones(self, candidates: Sequence[Candidate]) -> set[str]:
+        rules = *self.earlier_rules.items(), (self.policy.permanent_rule, math.inf)
+        return {
+            each.name
+            for rule, last_step in rules
+            if (period := rule.keep_every_steps)
+            for each in candidates
+            if each.step % period == 0 and each.step <= last_step
+        }
 
     def _best(self, oldest_first: Sequence[Candidate]) -> tuple[set[str], set[str]]:
         """The best by the ranking rule's monitor and mode, and the best by any other."""
@@ -153,13 +160,17 @@ class Retention:
         ranking = self.ranking_rule
         best: set[str] = set()
         others: set[str] = set()
-        for rule in rules:
+        for rule in (each for each in rules if each.monitor):
             # Later checkpoints can beat a rule's best if they were judged the same way.
             last_step = max(step for later, step in rules.items() if _continues(later, rule))
             rivals = [each for each in oldest_first if each.step <= last_step]
             is_ranking = (rule.monitor, rule.mode) == (ranking.monitor, ranking.mode)
             (best if is_ranking else others).update(_ranked(rivals, rule)[: rule.keep_best])
         return best, others
+
+
+def _have_same_rules(one: Candidate, other: Candidate) -> bool:
+    return one.policy == other.policy and one.earlier_rules == other.earlier_rules
 
 
 def _continues(later: PermanentRule, rule: PermanentRule) -> bool:

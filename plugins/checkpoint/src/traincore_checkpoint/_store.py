@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import traincore
@@ -20,7 +19,7 @@ from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._non_finite import NonFiniteCounts
 from traincore_checkpoint._overhead import SaveCost
 from traincore_checkpoint._parameters import parameter_addresses
-from traincore_checkpoint._retention import Retention, RetentionPolicy
+from traincore_checkpoint._retention import EarlierRules, Retention, RetentionPolicy
 from traincore_checkpoint._staging import StagingBuffer
 
 T = TypeVar("T")
@@ -41,21 +40,22 @@ class CheckpointStore:
 
     def __init__(
         self,
-        folder: Path,
+        directory: CheckpointDirectory,
         policy: RetentionPolicy,
         *,
         staging: StagingBuffer | None,
         mirror: Mirror | None,
     ) -> None:
         self.kept: list[Manifest] = []
-        """The checkpoints on disk, oldest first."""
-        self._directory = CheckpointDirectory(folder)
+        """The summaries of the checkpoints on disk, oldest first."""
+        self._directory = directory
         self._policy = policy
         self._mirror = mirror
         self._staging = staging
         self._thread: threading.Thread | None = None
         self._next_cost: SaveCost | None = None
         self._last_restart = 0
+        self._earlier_rules: EarlierRules = {}
         self._has_warned_of_divergence = False
 
     def open(self, damaged: Sequence[Checkpoint]) -> None:
@@ -70,6 +70,7 @@ class CheckpointStore:
         self._last_restart = max([directory.last_restart(), *(m.last_restart for m in self.kept)])
         if self.kept and self.kept[-1].finite is not None:  # unchecked ones wait for a save
             self._rotate(Retention.of(self.kept))
+        self._earlier_rules = Retention.of(self.kept, self._policy).earlier_rules
         self._warn_if_diverged()
         if self._mirror is not None:
             self._mirror.start(directory.run_folder, self._last_restart)
@@ -169,15 +170,14 @@ class CheckpointStore:
                 files.features.update(report.features)
             if files.non_finite.nans.total() or files.non_finite.infinities.total():
                 self.kept = scan_unchecked(directory.path, self.kept, files.is_parameter)
-            earlier_rules = Retention.of(self.kept, self._policy).earlier_rules
             features = frozenset(files.features)
             manifest = replace(
-                draft, files=checksums, earlier_rules=earlier_rules, features=features
+                draft, files=checksums, earlier_rules=self._earlier_rules, features=features
             )
             return with_verdict(manifest, files.non_finite, self.kept)
 
         manifest = directory.commit(draft.name, files.writers, make_manifest)
-        self.kept = [*directory.existing(self.kept), manifest]
+        self.kept = [*directory.existing(self.kept), manifest.summary()]
         retention = Retention(self._policy, manifest.earlier_rules)
         reasons = self._rotate(retention)
         self._warn_if_diverged()

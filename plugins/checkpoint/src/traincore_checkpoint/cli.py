@@ -234,12 +234,13 @@ def _row(checkpoint: Checkpoint, manifest: Manifest | None) -> dict[str, Any]:
         "path": str(checkpoint.path),
         "step": checkpoint.step,
         "epoch": checkpoint.epoch,
-        "metrics": json_numbers(checkpoint.metrics),
+        "metrics": {},
         "kept_for": checkpoint.kept_for,
         "rank": checkpoint.rank,
     }
     try:
         manifest = manifest or read_manifest(checkpoint.path)
+        row["metrics"] = json_numbers(checkpoint.metrics)  # which may read the manifest again
     except DamagedCheckpointError as error:
         return row | {"size": None, "error": str(error)}
     return row | {

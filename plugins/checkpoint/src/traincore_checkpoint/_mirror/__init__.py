@@ -21,10 +21,11 @@ from traincore_checkpoint._mirror.upload_thread import UploadThread
 class Mirror:
     """The mirror of one attempt: a download before it starts, and uploads while it runs."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, monitor: str | None = None) -> None:
         self._address = parse_address(url)
         self._driver = Driver(self._address)
         self._remote = MirrorContents(self._driver)
+        self._remote.monitors.update(filter(None, [monitor]))
 
     def fetch(self, run_folder: Path) -> None:
         """Download whatever the run needs that the mirror has and the folder lacks."""
@@ -51,6 +52,7 @@ class Mirror:
     def _holds_a_run(self, directory: CheckpointDirectory) -> bool:
         """List the mirror. False if it is empty, or unreachable while the folder can do without."""
         self._remote.note_restart(directory.last_restart())
+        self._remote.monitors.update(*(each.monitors for each in directory.manifests()))
         try:
             self._remote.refresh()
         except AccessDeniedError as error:

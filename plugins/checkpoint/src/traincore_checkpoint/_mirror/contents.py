@@ -47,6 +47,9 @@ class MirrorContents:
         self.identity = RunIdentity()
         self.blocks: dict[HistoryBlock, int] = {}
         self.whole: dict[str, Manifest] = {}
+        """The summary of each whole checkpoint's manifest."""
+        self.monitors: set[str] = set()
+        """The metrics whose scores those summaries must keep."""
         self.damaged: dict[str, str] = {}
         """What is wrong with each checkpoint that has a manifest but is not whole."""
         self.unfinished: set[str] = set()
@@ -82,13 +85,15 @@ class MirrorContents:
             if file and position_of(name):
                 folders.setdefault(name, {})[file] = size
         whole, damaged = {}, {}
-        for name, sizes in folders.items():
+        for name in reversed(oldest_first(folders)):  # a later monitor ranks older ones too
+            sizes = folders[name]
             try:
                 if (
                     MANIFEST_FILE in sizes
                     and (manifest := self._read_manifest(name, sizes)).name == name
                 ):
-                    whole[name] = manifest
+                    whole[name] = manifest.summary(self.monitors)
+                    self.monitors |= manifest.monitors
             except DamagedCheckpointError as error:
                 damaged[name] = str(error)
         found = blocks.in_listing(self._sizes_if_listed(BLOCKS_FOLDER, names))
@@ -120,6 +125,11 @@ class MirrorContents:
     def write_block(self, block: HistoryBlock, data: bytes) -> None:
         self._driver.write(f"{BLOCKS_FOLDER}/{block.name}", data)
         self.blocks[block] = len(data)
+
+    def read_manifest(self, name: str) -> Manifest:
+        """The whole manifest, and not its summary."""
+        path = f"{self.folder}/{name}/{MANIFEST_FILE}"
+        return parse_manifest(self._driver.read(path), f"{self.url}/{path}")
 
     def download(self, manifest: Manifest, file: str, target: Path) -> None:
         self._driver.download(
@@ -157,8 +167,7 @@ class MirrorContents:
             raise DamagedCheckpointError(self._bad_checksums[name])
         if sizes[MANIFEST_FILE] > MAX_SIZE:
             raise DamagedCheckpointError(f"{folder}/{MANIFEST_FILE} is damaged: it is far too big.")
-        data = self._driver.read(f"{self.folder}/{name}/{MANIFEST_FILE}")
-        manifest = parse_manifest(data, f"{folder}/{MANIFEST_FILE}")
+        manifest = self.read_manifest(name)
         for file, expected in manifest.files.items():
             if sizes.get(file) != expected.size:
                 raise DamagedCheckpointError(f"{folder}/{file} is missing, or has the wrong size.")

@@ -96,9 +96,10 @@ def _download_checkpoint(
     final = directory.path / manifest.name
 
     def set_aside_local_copy(_: object) -> Manifest:
+        whole = remote.read_manifest(manifest.name) if manifest.is_summary else manifest
         if final.exists():
             directory.set_aside_damaged(final)
-        return manifest
+        return whole
 
     writers = {file: partial(_download_file, remote, manifest, file) for file in manifest.files}
     try:
