@@ -33,7 +33,7 @@ class HostCopy:
     buffer: Array
     """Use it for the shape and the dtype only. Its contents are valid once `values` returns."""
     copy_done: Any = None
-    """The CUDA event that marks the end of the copy, or None if the copy is complete."""
+    """The `CudaCopy` to wait for, or None if the copy is complete."""
 
     def values(self) -> Array:
         """Wait for the copy, and return it."""
@@ -86,8 +86,7 @@ def _copy_tensor(kind: str, tensor: Any) -> HostCopy:
     tensor = tensor.detach().to_dense()
     if not tensor.is_cuda:
         return HostCopy(tensor.to("cpu", dtype, copy=True).numpy())
-    # The copy is queued on the current stream, so it sees the values as they are at this call.
-    pinned = tensor.to(dtype).contiguous().to("cpu", non_blocking=True)
-    copy_done = torch.cuda.Event(blocking=True)  # so that waiting for it does not spin
-    copy_done.record(torch.cuda.current_stream(tensor.device))
-    return HostCopy(pinned.numpy(), copy_done)
+    from traincore._compat.cuda import CudaCopy  # it imports torch, which media must not need
+
+    copy = CudaCopy(tensor.to(dtype).contiguous())
+    return HostCopy(copy.tensor.numpy(), copy)

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from traincore._types.errors import RankError
+from traincore._utils.messages import describe
+
 
 class Round(NamedTuple):
     """What one round delivered to this rank."""
@@ -34,7 +37,7 @@ class GlooTransport:
     """Carries each round: the maxima of some numbers, and pickled messages."""
 
     def __init__(self, timeout: float) -> None:
-        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        self._group: Any = _new_gloo_group(timeout)
         self._rank, self._size = ranks_of_process()
         # Kept so that gloo's threads are not the last to hold a tensor. Freeing it takes the GIL,
         # which torch 2.6 holds while it ends the group and joins those threads.
@@ -68,6 +71,22 @@ class GlooTransport:
     def _buffers(self, size: int) -> list[torch.Tensor]:
         count = self._size if size else 0
         return [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(count)]
+
+
+def _new_gloo_group(timeout: float) -> Any:
+    # A new group inherits the `device_id` of `init_process_group`, and gloo has none for an XPU.
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    except RuntimeError as error:
+        raise RankError(
+            f"Rank {dist.get_rank()} cannot link to the others over gloo ({describe(error)}). "
+            "Every rank must enter the Run. Gloo needs a network interface that all nodes can "
+            "reach, even if NCCL works: name one in GLOO_SOCKET_IFNAME, such as eth0."
+        ) from error
+    finally:
+        world.bound_device_id = device
 
 
 def _padded(data: bytes, size: int) -> torch.Tensor:

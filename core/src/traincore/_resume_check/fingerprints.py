@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from traincore._resume_check.weights import WeightSample, parameter_groups
+from traincore._state.devices import is_named_by_index
 from traincore._state.registry import StateRegistry
 
 FOLDER = "fingerprints"
@@ -56,7 +57,11 @@ class Fingerprint:
 def generator_checksums(registry: StateRegistry) -> dict[str, int]:
     # Version 2 of marshal writes equal values alike, whichever of their parts are one object.
     states = registry.capture_generators()
-    return {name: zlib.crc32(marshal.dumps(state, 2)) for name, state in states.items()}
+    return {
+        name: zlib.crc32(marshal.dumps(state, 2))
+        for name, state in states.items()
+        if not is_named_by_index(name)  # a resume may be on another device
+    }
 
 
 def learning_rates(state: Mapping[str, Any]) -> dict[str, list[float]]:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from traincore._compat.cuda import CudaCopy
 from traincore._compat.subclasses import TensorParts
 from traincore._state.modules import bare_parameters
 
@@ -31,22 +32,22 @@ class WeightSample:
         """The relative size of a rounding step in the coarsest dtype."""
         self.is_on_cpu = all(each.is_cpu for each in taken.values())
         self._rows: list[tuple[list[str], torch.Tensor]] = []
-        self._events: list[torch.cuda.Event] = []
+        self._copies: list[CudaCopy] = []
         for device in dict.fromkeys(each.device for each in taken.values()):
             names = [name for name, each in taken.items() if each.device == device]
             rows = torch.stack([taken[name] for name in names])
             if rows.is_cuda:
-                rows = rows.to("cpu", non_blocking=True)
-                self._events.append(torch.cuda.current_stream(device).record_event())
+                self._copies.append(copy := CudaCopy(rows))
+                rows = copy.tensor
             self._rows.append((names, rows))
 
     def is_ready(self) -> bool:
-        return all(event.query() for event in self._events)  # type: ignore[no-untyped-call]
+        return all(copy.is_done() for copy in self._copies)
 
     def values(self) -> dict[str, NDArray[np.float64]]:
         """By the tensor's name. This waits for the device unless `is_ready`."""
-        for event in self._events:
-            event.synchronize()
+        for copy in self._copies:
+            copy.synchronize()
         return {
             name: row
             for names, rows in self._rows
@@ -70,7 +71,7 @@ class WeightSampler:
         with torch.no_grad():
             for name, get in self._chosen.items():
                 if (tensor := _local_tensor(get)) is not None:
-                    taken[name] = tensor.take(self._indices_for(tensor))
+                    taken[name] = tensor.reshape(-1)[self._indices_for(tensor)]  # MPS has no take
         if len(taken) < len(self._chosen):  # the model has changed
             self._entries = None
         return WeightSample(taken)

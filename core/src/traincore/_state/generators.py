@@ -58,8 +58,10 @@ def capture(generators: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def restore(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
-    for name in generators.keys() & states.keys():
-        set_state(generators[name], states[name])
+    """Of two names for one generator, the later wins."""
+    for name, generator in generators.items():
+        if name in states:
+            set_state(generator, states[name])
 
 
 @contextmanager

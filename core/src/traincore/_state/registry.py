@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
-from traincore._state import entries, generators, optimizers, param_groups
+from traincore._state import devices, entries, generators, optimizers, param_groups
 from traincore._state.checksums import checksum
 from traincore._state.generators import GENERATOR_TYPES
 from traincore._state.objects.state import ObjectState
@@ -60,11 +60,11 @@ class StateRegistry:
         return generators.global_generators() | own
 
     def capture_generators(self) -> dict[str, Any]:
-        return generators.capture(self.generators())
+        return generators.capture(self.generators() | devices.own_generators(self.state))
 
     def restore_generators(self, states: Mapping[str, Any]) -> None:
         generators.start_accelerators(states)
-        generators.restore(self.generators(), states)
+        generators.restore(self.generators() | devices.own_generators(self.state), states)
 
     def capture(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The contents of the user's state, and the rest."""
@@ -77,6 +77,8 @@ class StateRegistry:
             "generators": self.capture_generators(),
             **{key: {} for key in DETAILS},
         }
+        if own_devices := devices.own_devices(self.state):
+            rest["own_devices"] = own_devices
         views = {name: view_of(thing) for name, thing in self.state.items()}
         has_optimizer = any(map(optimizers.is_optimizer, self.state.values()))
         tensors = named_tensors(self.state, views) if has_optimizer else {}
