@@ -20,6 +20,7 @@ from traincore._types.checkpoints import Checkpoint, Snapshot
 from traincore._types.errors import CheckpointError, RankError, TraincoreError
 from traincore._types.events import CheckpointSaved
 from traincore._types.position import Position
+from traincore._utils.garbage import collector_paused
 from traincore._utils.messages import describe
 
 T = TypeVar("T")
@@ -54,6 +55,7 @@ class Saver:
         ranks.listen("shards", lambda rank, report: _complete(self._shards.get(rank), report))
         ranks.listen("ended", self._on_channel_closed)
 
+    @collector_paused()
     def save(self, loop: LoopState) -> Future[Checkpoint]:
         """Every rank calls this. Training may go on as soon as it returns."""
         # The futures come first: other ranks may answer right after the snapshot's exchanges.

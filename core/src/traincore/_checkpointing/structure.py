@@ -36,10 +36,7 @@ class StructureCheck:
         """Call with what is about to be saved."""
         for name, shapes in self._as_built.items():
             saved = contents[name]
-            # A resume restores pruning, which replaces a key with two others.
-            pruned = [k for k in shapes.keys() - saved.keys() if f"{k}_mask" in saved]
-            expected = {key + suffix for key in pruned for suffix in ("", "_orig", "_mask")}
-            changed = sorted((saved.keys() ^ shapes.keys()) - expected) or [
+            changed = _changed_keys(shapes, saved) or [
                 key
                 for key, shape in shapes.items()
                 if shape and key in saved and shape != saved[key].shape
@@ -52,3 +49,12 @@ class StructureCheck:
                     "checkpoints do not fit the model that the script builds. Build the model in "
                     "its final form before the Run.",
                 )
+
+
+def _changed_keys(built: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    if list(built) == list(saved):  # several times faster than comparing them as sets
+        return []
+    # A resume restores pruning, which replaces a key with two others.
+    pruned = [key for key in built.keys() - saved.keys() if f"{key}_mask" in saved]
+    expected = {key + suffix for key in pruned for suffix in ("", "_orig", "_mask")}
+    return sorted((saved.keys() ^ built.keys()) - expected)

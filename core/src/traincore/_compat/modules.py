@@ -26,6 +26,28 @@ def children(module: nn.Module) -> Collection[tuple[str, nn.Module | None]]:
     return module._modules.items()
 
 
+def nested_modules(module: nn.Module) -> list[nn.Module]:
+    """Like `modules()`, in another order, and several times faster because it makes no names."""
+    found, seen = [module], {id(module), id(None)}
+    for each in found:
+        for child in each._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def nested_parameters(module: nn.Module) -> list[torch.Tensor]:
+    """Like `parameters()`, but a tied one is repeated."""
+    layers = nested_modules(module)
+    return [each for layer in layers for each in layer._parameters.values() if each is not None]
+
+
+def has_wrappers(module: nn.Module) -> bool:
+    """Whether `wrapped_name` finds a wrapper anywhere in the module."""
+    return any(each._modules and wrapped_name(each) for each in nested_modules(module))
+
+
 def own_parameters(module: nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
     return module._parameters.items()
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from traincore._compat.modules import own_parameters
 from traincore._state import entries
-from traincore._state.modules import layers_in
 from traincore._state.objects.layout import Subject
 from traincore._state.optimizers import is_optimizer, wrapping_chain
+from traincore._state.views import trainable_in
 
 _MAX_DEPTH = 4
 _ITEMS_SEARCHED = 64
@@ -39,19 +39,17 @@ class Members:
         for _ in range(_MAX_DEPTH):
             level = [inner for each in level for inner in self._visit(*each)]
 
-    def tensors(self) -> Iterator[torch.Tensor]:
+    def tensors(self) -> list[torch.Tensor]:
         """Like `trained_tensors`, but faster: with no names, with repeats and with non-leaves."""
+        found: list[torch.Tensor] = []
         for thing in {**self._state, **self._modules}.values():
-            if isinstance(thing, nn.Module):
-                for layer in layers_in(thing).values():
-                    yield from (each for _, each in own_parameters(layer) if each is not None)
-            else:
-                yield from entries.named_tensors({"": thing}).values()
+            found += trainable_in(thing)
         for optimizer in self.optimizers.values():
-            yield from parameters_of(optimizer)
+            found += parameters_of(optimizer)
+        return found
 
     def holds_gradients(self) -> bool:
-        return any(each.is_leaf and each.grad is not None for each in self.tensors())
+        return any(each.grad is not None for each in filter(attrgetter("is_leaf"), self.tensors()))
 
     def trained_tensors(self) -> dict[str, torch.Tensor]:
         """Each tensor that can have a gradient, under one name that is the same in each attempt."""

@@ -39,6 +39,8 @@ def buffers_in(layers: Layers) -> dict[str, torch.Tensor]:
 
 def bare_state(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict()
+    if not compat.has_wrappers(module):
+        return dict(state)
     return dict(zip(_bare_keys(module, state), state.values(), strict=True))
 
 
@@ -92,9 +94,10 @@ def _walk(module: nn.Module) -> list[tuple[str, str, nn.Module, str | None]]:
     found = []
 
     def visit(prefix: str, bare: str, each: nn.Module) -> None:
-        wraps = compat.wrapped_name(each)
+        children = compat.children(each)
+        wraps = compat.wrapped_name(each) if children else None
         found.append((prefix, bare, each, wraps))
-        for name, child in compat.children(each):
+        for name, child in children:
             if child is not None:
                 visit(f"{prefix}{name}.", bare if name == wraps else f"{bare}{name}.", child)
 

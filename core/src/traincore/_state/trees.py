@@ -2,11 +2,13 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from itertools import repeat
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 
 from traincore._compat.subclasses import TensorParts
@@ -14,6 +16,8 @@ from traincore._state.plain_values import SCALAR_TYPES
 
 _CPU = torch.device("cpu")
 _CONTAINERS = (dict, list, tuple, deque)
+_LEAVES = SCALAR_TYPES | {torch.Tensor, np.ndarray}
+_MANY_ITEMS = 64
 _MAX_DEPTH = 200  # a store refuses what is deeper, and cycles, with the key
 
 
@@ -21,10 +25,22 @@ def tensors_in(tree: Any, within: tuple[int, ...] = ()) -> Iterator[torch.Tensor
     if isinstance(tree, torch.Tensor):
         yield tree
     elif isinstance(tree, _CONTAINERS) and id(tree) not in within and len(within) < _MAX_DEPTH:
-        within = (*within, id(tree))
-        for item in tree.values() if isinstance(tree, dict) else tree:
+        within, items = (*within, id(tree)), tree.values() if isinstance(tree, dict) else tree
+        if len(items) > _MANY_ITEMS and (leaves := _leaves_of_table(items)) is not None:
+            yield from [leaf for leaf in leaves if type(leaf) is torch.Tensor]
+            return
+        for item in items:
             if type(item) not in SCALAR_TYPES:
                 yield from tensors_in(item, within)
+
+
+def _leaves_of_table(items: Collection[Any]) -> Collection[Any] | None:
+    """A fast path for a flat container, or one of flat rows such as a replay buffer."""
+    kinds = set(map(type, items))
+    if kinds <= {tuple, list} or kinds == {dict}:
+        items = list(chain.from_iterable(map(dict.values, items) if dict in kinds else items))
+        kinds = set(map(type, items))
+    return items if kinds <= _LEAVES else None
 
 
 def has_shards(tree: Any) -> bool:
@@ -44,8 +60,9 @@ def _is_sharded(tensor: torch.Tensor) -> bool:
 
 def devices_in(tree: Any) -> list[str]:
     """Each tensor's device, or nothing if all are on the CPU."""
-    devices = [str(tensor.device) for tensor in tensors_in(tree)]
-    return devices if set(devices) - {"cpu"} else []
+    devices = list(map(attrgetter("device"), tensors_in(tree)))
+    names = {device: str(device) for device in set(devices)}
+    return list(map(names.__getitem__, devices)) if set(names.values()) - {"cpu"} else []
 
 
 def copy_tree(

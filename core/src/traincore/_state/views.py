@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from traincore._compat.modules import nested_parameters
 from traincore._state import modules
 from traincore._state.plain_values import SCALAR_TYPES
 
@@ -37,6 +38,21 @@ def named_tensors(
         tensors = _tensors_by_path(thing) if isinstance(thing, dict) else view.parameters
         named |= {f"{name}.{key}" if key else name: tensor for key, tensor in tensors.items()}
     return named
+
+
+def trainable_in(thing: object, depth: int = 0) -> list[torch.Tensor]:
+    """The tensors that `named_tensors` finds in one entry, without the cost of naming them."""
+    if isinstance(thing, nn.Module):
+        return nested_parameters(thing)
+    if not isinstance(thing, dict):
+        return [thing] if isinstance(thing, torch.Tensor) else []
+    if SCALAR_TYPES.issuperset(map(type, thing.values())):
+        return []
+    found = [value for value in thing.values() if isinstance(value, torch.Tensor)]
+    if depth < _DEEPEST_NAME and len(found) < len(thing):
+        inner = (value for value in thing.values() if isinstance(value, dict))
+        found += [each for value in inner for each in trainable_in(value, depth + 1)]
+    return found
 
 
 def _tensors_by_path(tree: dict[Any, Any], depth: int = 0) -> dict[str, torch.Tensor]:

@@ -41,6 +41,17 @@ def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
+def parameters_of_module(module: torch.nn.Module) -> list[torch.Tensor]:
+    """Like `parameters()`, but it makes no names and repeats tied ones, which is much faster."""
+    layers, seen = list[Any]([module]), {id(module), id(None)}
+    for layer in layers:
+        for child in layer._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)
+    return [each for layer in layers for each in layer._parameters.values() if each is not None]
+
+
 def was_written(tensor: torch.Tensor) -> bool:
     """Whether torch may have changed the tensor in place since it was made."""
     return tensor.is_inference() or tensor._version > 0

@@ -19,11 +19,14 @@ from traincore import StateError, TensorParts
 from traincore_checkpoint import _subclasses as subclasses
 from traincore_checkpoint._compat import coo_parts, describe_placement, is_dtensor, local_tensor
 from traincore_checkpoint._parameters import address_of
+from traincore_checkpoint._shared_memory import SharedMemory, is_same_view
 from traincore_checkpoint._tensor_file import DTYPE_NAMES, TensorFile
 
 MAX_DEPTH = 64
 _HUGE = 1 << 4096  # JSON refuses integers of many thousand digits
 PRIMITIVES = frozenset({type(None), bool, int, float, str})
+_UNCHECKED = PRIMITIVES - {int}
+_REAL_DTYPES = frozenset(dtype for dtype in DTYPE_NAMES if not dtype.is_complex)
 SEQUENCES: Mapping[str, Any] = {t.__name__: t for t in (list, tuple, set, frozenset, torch.Size)}
 MAPPINGS: Mapping[str, Any] = {
     t.__name__: t for t in (dict, collections.OrderedDict, collections.Counter)
@@ -61,8 +64,8 @@ class Encoder:
         """The manifest's `FEATURES` that a reader of these files must know."""
         self._parameter_addresses = parameter_addresses
         self._allow_lazy = allow_lazy
-        self._dense: list[torch.Tensor] = []
-        self._dense_attributes: list[dict[str, Any]] = []
+        self._shared = SharedMemory()
+        self._descriptions: dict[np.dtype[Any], Any] = {}
         self._groups: dict[tuple[str, torch.dtype], tuple[str, torch.dtype]] = {}
         # The rest describes the file that is being encoded.
         self._entry: str | None = None
@@ -82,17 +85,7 @@ class Encoder:
 
     def record_shared_memory(self) -> None:
         """Add to the trees where each tensor lies in a storage that it shares. Call this last."""
-        for group, indices in enumerate(_sharing_memory(self._dense)):
-            members = [(self._dense[index], self._dense_attributes[index]) for index in indices]
-            if len({_view_key(tensor) for tensor, _ in members}) == 1:
-                for _, attributes in members:
-                    attributes["same"] = group
-                continue
-            spans = [_byte_span(tensor) for tensor, _ in members]
-            start = min(first for first, _ in spans) // 16 * 16
-            size = max(end for _, end in spans) - start
-            for (tensor, attributes), (first, _) in zip(members, spans, strict=True):
-                attributes |= {"memory": [group, size, first - start], "stride": tensor.stride()}
+        self._shared.record()
 
     def _encode_file(self, entry: str | None, label: str, value: Any) -> TensorFile:
         self._entry, self._label = entry, label
@@ -109,13 +102,13 @@ class Encoder:
             )
         if kind is torch.Tensor:
             return self._tensor(value, path, {})
-        if isinstance(value, torch.Tensor):
-            return self._tensor_subclass(value, path)
         name = kind.__name__
         if MAPPINGS.get(name) is kind:
             return [name, *self._items(value, path)]
         if SEQUENCES.get(name) is kind:
             return [name, self._nodes(value, path)]
+        if isinstance(value, torch.Tensor):
+            return self._tensor_subclass(value, path)
         if kind is collections.deque:
             return [name, self._nodes(value, path), value.maxlen]
         if kind is collections.defaultdict:
@@ -141,13 +134,19 @@ class Encoder:
         return ["object", self._class(kind, path), *self._items(subclasses.fields_of(value), path)]
 
     def _nodes(self, values: Any, path: KeyPath, keys: Any = None) -> list[Any]:
-        if set(map(type, values)) <= PRIMITIVES - {int}:  # a fast path for large vocabularies
+        if _UNCHECKED.issuperset(map(type, values)):  # a fast path for large vocabularies
             return list(values)
-        keys = range(len(values)) if keys is None else keys
-        return [
-            value if type(value) is int and abs(value) < _HUGE else self._node(value, (*path, key))
-            for key, value in zip(keys, values, strict=True)
-        ]
+        nodes, prefix = [], "%s." * len(path) % path
+        has_room, is_nested = len(path) < MAX_DEPTH, bool(path)
+        for key, value in enumerate(values) if keys is None else zip(keys, values, strict=True):
+            kind = type(value)
+            if kind is torch.Tensor and has_room and (address := _address_if_ordinary(value)):
+                nodes.append(self._ordinary_tensor(value, address, f"{prefix}{key}", is_nested))
+            elif kind in _UNCHECKED or (kind is int and abs(value) < _HUGE):
+                nodes.append(value)
+            else:
+                nodes.append(self._node(value, (*path, key)))
+        return nodes
 
     def _items(self, mapping: Mapping[Any, Any], path: KeyPath) -> tuple[list[Any], list[Any]]:
         return self._nodes(mapping, path, mapping), self._nodes(mapping.values(), path, mapping)
@@ -161,12 +160,17 @@ class Encoder:
     def _array(self, value: Any, path: KeyPath) -> Any:
         if value.dtype.hasobject:
             raise self._cannot_store(path, "it is a NumPy array of Python objects")
-        description = self._node(np.lib.format.dtype_to_descr(value.dtype), ())
+        if (description := self._descriptions.get(dtype := value.dtype)) is None:
+            description = self._node(np.lib.format.dtype_to_descr(dtype), ())
+            self._descriptions[dtype] = description
         if isinstance(value, np.generic):
             return ["numpy_scalar", description, base64.b64encode(value.tobytes()).decode()]
-        array = np.require(value, requirements=["C", "W"]).reshape(-1)
-        data = torch.from_numpy(array.view(np.uint8) if array.nbytes else np.empty(0, np.uint8))
-        return ["ndarray", description, value.shape, self._store(data, path)]
+        if dtype.kind in "biufc" and value.flags.carray and value.size:  # a fast path
+            data = torch.frombuffer(value, dtype=torch.uint8)
+        else:
+            array = np.require(value, requirements=["C", "W"]).reshape(-1)
+            data = torch.from_numpy(array.view(np.uint8) if array.nbytes else np.empty(0, np.uint8))
+        return ["ndarray", description, value.shape, self._store_at(data, path)]
 
     def _tensor_subclass(self, tensor: torch.Tensor, path: KeyPath) -> Any:
         if type(tensor) is torch.nn.Parameter:
@@ -202,6 +206,17 @@ class Encoder:
             self._classes.add(name)
         return name
 
+    def _ordinary_tensor(
+        self, tensor: torch.Tensor, address: int, name: str, is_nested: bool
+    ) -> Any:
+        """What `_tensor` does for a tensor that needs no attribute, in a third of the time."""
+        attributes: dict[str, Any] = {}
+        self._shared.add(tensor, address, attributes)
+        name = self._store(tensor, address, name, is_nested)
+        if address in self._parameter_addresses:
+            self._note_parameter(name, tensor.dtype)
+        return ["tensor", name, attributes]
+
     def _tensor(self, tensor: torch.Tensor, path: KeyPath, attributes: dict[str, Any]) -> Any:
         if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn:
             raise self._cannot_store(path, "it is a quantized, nested, meta or MKL-DNN tensor")
@@ -219,8 +234,7 @@ class Encoder:
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         if tensor.numel():
-            self._dense.append(tensor)
-            self._dense_attributes.append(attributes)
+            self._shared.add(tensor, tensor.data_ptr(), attributes)
         if not tensor.is_contiguous():  # fused optimizers need a layout such as channels_last back
             attributes["order"] = sorted(
                 range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True
@@ -228,12 +242,15 @@ class Encoder:
         if dtype not in DTYPE_NAMES:
             attributes |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
             tensor = tensor.contiguous().reshape(-1).view(torch.uint8)
-        name = self._store(tensor, path)
-        if is_parameter and self._entry is not None:
-            # One tuple for each of many tensors would trigger a full garbage collection.
-            group = self._entry, dtype
-            self._stored_parameters[name] = self._groups.setdefault(group, group)
+        name = self._store_at(tensor, path)
+        if is_parameter:
+            self._note_parameter(name, dtype)
         return ["tensor", name, attributes]
+
+    def _note_parameter(self, name: str, dtype: torch.dtype) -> None:
+        if self._entry is not None:
+            group = self._entry, dtype  # all share one tuple, which spares the garbage collector
+            self._stored_parameters[name] = self._groups.setdefault(group, group)
 
     def _dtensor(self, tensor: Any, path: KeyPath) -> Any:
         if any(each.is_partial() for each in tensor.placements) or tensor.dtype not in DTYPE_NAMES:
@@ -264,23 +281,24 @@ class Encoder:
             attributes,
         ]
 
-    def _store(self, tensor: torch.Tensor, path: KeyPath) -> str:
+    def _store_at(self, tensor: torch.Tensor, path: KeyPath) -> str:
+        return self._store(tensor, tensor.data_ptr(), ".".join(map(str, path)), len(path) > 1)
+
+    def _store(self, tensor: torch.Tensor, address: int, name: str, is_nested: bool) -> str:
         """Add a tensor to the file, and return its name there."""
-        stored = self._stored
+        stored, name = self._stored, name or "value"
         # A nested tensor that appears twice is stored once. Tied weights at the top level are
         # stored under each key, so that the safetensors library alone can load a model's file.
-        if len(path) > 1:
-            earlier = self._names_by_address.get(tensor.data_ptr())
-            if earlier and _view_key(stored[earlier]) == _view_key(tensor):
-                return earlier
-        name = ".".join(map(str, path)) or "value"
+        earlier = is_nested and self._names_by_address.get(address)
+        if earlier and is_same_view(stored[earlier], tensor):
+            return earlier
         if not name.isascii():
             name = name.encode(errors="backslashreplace").decode()
         while name in stored or name == "__metadata__":
             name += "'"
         stored[name] = tensor
-        if len(path) > 1:
-            self._names_by_address[tensor.data_ptr()] = name
+        if is_nested:
+            self._names_by_address[address] = name
         return name
 
     def _cannot_store(self, path: KeyPath, reason: str) -> StateError:
@@ -291,25 +309,15 @@ class Encoder:
         )
 
 
-def _sharing_memory(tensors: list[torch.Tensor]) -> list[list[int]]:
-    """The indices of each group of tensors that lie in one storage."""
-    # Computing each storage's address is cheaper than asking torch for the storage.
-    starts = [t.data_ptr() - t.storage_offset() * t.itemsize for t in tensors]
-    counts = collections.Counter(starts)
-    groups: dict[object, list[int]] = {}
-    for index, start in enumerate(starts):
-        if counts[start] > 1:
-            groups.setdefault((tensors[index].device, start), []).append(index)
-    return [indices for indices in groups.values() if len(indices) > 1]
-
-
-def _view_key(tensor: torch.Tensor) -> object:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _byte_span(tensor: torch.Tensor) -> tuple[int, int]:
-    first = int(tensor.storage_offset())
-    last = first + sum(
-        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return first * tensor.element_size(), (last + 1) * tensor.element_size()
+def _address_if_ordinary(tensor: torch.Tensor) -> int:
+    """0 unless it is dense, contiguous and not empty, of a common dtype, and needs no gradient."""
+    if tensor.dtype not in _REAL_DTYPES or tensor.requires_grad or tensor.is_nested:
+        return 0
+    try:
+        return (
+            tensor.data_ptr()
+            if tensor.is_contiguous() and not (tensor.is_meta or tensor.is_neg())
+            else 0
+        )
+    except RuntimeError:  # it is not dense, which would take longer to ask
+        return 0

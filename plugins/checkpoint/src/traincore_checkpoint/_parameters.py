@@ -5,6 +5,7 @@ They share their memory with the live ones, so addresses are compared instead.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from traincore import TensorParts
-from traincore_checkpoint._compat import coo_parts, local_tensor
+from traincore_checkpoint._compat import coo_parts, local_tensor, parameters_of_module
 
 # The search is bounded, because a wrapper object may refer to anything, such as a whole data set.
 _MAX_DEPTH = 4
@@ -39,15 +40,16 @@ def parameter_addresses(state: Mapping[str, Any], saved: Mapping[str, Any]) -> s
                 in_modules += _parameters_of(found)
             elif id(found) not in visited:  # a scheduler refers to its optimizer too
                 visited.add(id(found))
-                addresses.update(map(address_of, _parameters_of(found)))
+                addresses |= _addresses_of(list(_parameters_of(found)))
         if in_modules:
             addresses.update(_saved_addresses(in_modules, saved.get(entry)))
-    return addresses - {0}
+    addresses.discard(0)
+    return addresses
 
 
 def _saved_addresses(parameters: list[torch.Tensor], saved: Any) -> set[int]:
     """The parameters' addresses. If `state_dict` copies them, the copies are found by shape."""
-    addresses = set(map(address_of, parameters))
+    addresses = _addresses_of(parameters)
 
     def saved_tensors() -> Iterator[torch.Tensor]:
         return (each for each in _search([saved], _MANY_ITEMS) if isinstance(each, torch.Tensor))
@@ -58,6 +60,13 @@ def _saved_addresses(parameters: list[torch.Tensor], saved: Any) -> set[int]:
     return addresses | {
         address_of(t) for t in saved_tensors() if address_of(t) and t.shape in shapes
     }
+
+
+def _addresses_of(parameters: list[torch.Tensor]) -> set[int]:
+    if set(map(type, parameters)) == {nn.Parameter}:
+        with suppress(RuntimeError):  # some are sparse
+            return set(map(torch.Tensor.data_ptr, parameters))
+    return set(map(address_of, parameters))
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
@@ -127,8 +136,7 @@ def _attributes_of(thing: object) -> list[Any]:
 
 def _parameters_of(owner: nn.Module | Optimizer) -> Iterable[torch.Tensor]:
     if isinstance(owner, nn.Module):
-        # Removing repeats would hash each tensor, which doubles the time.
-        return (each for _, each in owner.named_parameters(remove_duplicate=False))
+        return parameters_of_module(owner)
     return (each for group in getattr(owner, "param_groups", ()) for each in group["params"])
 
 
