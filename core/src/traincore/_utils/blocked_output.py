@@ -24,6 +24,11 @@ class HoldWhileBlocked(logging.Filter):
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
+    def _reset(self) -> None:
+        self._held: deque[logging.LogRecord] = deque(maxlen=_MOST_HELD)
+        self._thread: threading.Thread | None = None
+        self._lock = threading.RLock()  # a signal's handler may warn
+
     def filter(self, record: logging.LogRecord) -> bool:
         if threading.current_thread() is self._thread:
             return True
@@ -37,11 +42,6 @@ class HoldWhileBlocked(logging.Filter):
                 )
                 self._thread.start()
         return False
-
-    def _reset(self) -> None:
-        self._held: deque[logging.LogRecord] = deque(maxlen=_MOST_HELD)
-        self._thread: threading.Thread | None = None
-        self._lock = threading.RLock()  # a signal's handler may warn
 
     def _log_held(self) -> None:
         while True:
