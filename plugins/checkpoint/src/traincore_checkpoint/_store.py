@@ -19,6 +19,7 @@ from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._non_finite import NonFiniteCounts
 from traincore_checkpoint._overhead import SaveCost
 from traincore_checkpoint._parameters import parameter_addresses
+from traincore_checkpoint._rename_check import check_folders_can_be_renamed
 from traincore_checkpoint._retention import EarlierRules, Retention, RetentionPolicy
 from traincore_checkpoint._staging import StagingBuffer
 
@@ -61,6 +62,9 @@ class CheckpointStore:
     def open(self, damaged: Sequence[Checkpoint]) -> None:
         """Finish whatever a kill cut short. Only rank 0 calls this."""
         directory = self._directory
+        check_folders_can_be_renamed(
+            directory.path if directory.path.is_dir() else directory.run_folder
+        )
         for checkpoint in damaged:
             directory.set_aside_damaged(checkpoint.path)
         directory.clear_unfinished()
