@@ -7,13 +7,16 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import traincore
 from support.mirror_driver import driver_processes
 from support.processes import Child, wait_until
+from support.s3_relay import SHORT_LIVED_KEYS, Relay
 from support.s3_server import BUCKET, KEYS, S3Server, Stall, train_against
 from support.training import Job, files_in, plain, timeless, timeless_csv, train
 from traincore import CheckpointError, ConfigError
+from traincore_checkpoint._mirror import driver
 
 LAST = "step-00000021-epoch-0002"
 
@@ -59,9 +62,9 @@ def test_kills_during_an_upload_and_a_fetch_lose_nothing(tmp_path, server):
                 wait_for_a_checkpoint(server, "killed")
                 (tmp_path / "go").touch()
                 wait_until(stall.reached.is_set)
-                [driver] = driver_processes(child.pid)
+                [pid] = driver_processes(child.pid)
                 os.kill(child.pid, signal.SIGKILL)
-                wait_until(lambda: not is_alive(driver))
+                wait_until(lambda: not is_alive(pid))
 
     job, folder = mirrored_job("killed"), f"/{BUCKET}/killed/checkpoints"
     kill_at(f"PUT {folder}/step-00000007-epoch-0000/optimizer".encode(), "a", 6)
@@ -141,3 +144,60 @@ def test_a_misspelt_bucket_is_not_an_empty_mirror(tmp_path, server):
     with pytest.raises(ConfigError, match="trainnig does not exist"):
         train(tmp_path / "a", mirrored_job("run", bucket="trainnig"))
     assert server.files.ls("") == [BUCKET]
+
+
+@pytest.mark.parametrize(
+    ("kept", "match"), [(None, "NoCredentials"), ("AWS_ACCESS_KEY_ID", "PartialCredentials")]
+)
+def test_missing_credentials_are_no_outage(tmp_path, server, monkeypatch, kept, match):
+    for name in KEYS.keys() - {kept}:
+        monkeypatch.delenv(name)
+    with pytest.raises(ConfigError, match=f"{match}.*Check the credentials"):
+        train(tmp_path / "a", mirrored_job("anonymous"))
+
+
+def test_renewed_credentials_are_read_from_their_file(tmp_path, server, monkeypatch, caplog):
+    def write_credentials(keys):
+        lines = ["[default]", *(f"{name.lower()} = {value}" for name, value in keys.items())]
+        traincore.write_atomically(tmp_path / "credentials", "\n".join(lines).encode())
+
+    def trap(place, run):
+        if place == "batch" and run.step == 6:
+            wait_for_a_checkpoint(server, "renewed")
+            relay.expired_key = SHORT_LIVED_KEYS["AWS_ACCESS_KEY_ID"]
+        elif place == "batch" and run.step == 12:
+            wait_until(lambda: "cannot upload" in caplog.text)
+            write_credentials(KEYS)
+
+    write_credentials(SHORT_LIVED_KEYS)
+    for name in KEYS:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    with Relay(server) as relay:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+        train(tmp_path / "a", mirrored_job("renewed", options={"close_timeout": 120}), trap)
+    assert checkpoints(server, "renewed") == [LAST]
+
+
+def test_the_end_aborts_its_own_multipart_upload(tmp_path, server, monkeypatch, caplog):
+    def open_uploads():
+        return [each["Key"] for each in server.files.list_multipart_uploads(BUCKET)]
+
+    def run_with(close_timeout):
+        plugins = {"checkpoint": {"mirror": f"s3://{BUCKET}/parts", "every_steps": 1}}
+        return traincore.Run(tmp_path, state=state, plugins=plugins, close_timeout=close_timeout)
+
+    state = {"model": torch.nn.Embedding(2**20, 26)}  # s3fs sends 100 MiB and more in parts
+    server.files.call_s3("create_multipart_upload", Bucket=BUCKET, Key="parts/of/another")
+    monkeypatch.setattr(driver, "_TIME_TO_ABORT", 60)
+    with Relay(server, holds="partNumber=") as relay, monkeypatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", relay.url)
+        with run_with(close_timeout=0.1) as run:
+            list(run.train(range(1)))
+            wait_until(relay.is_holding.is_set)
+            assert len(open_uploads()) == 2
+    assert "Time ran out" in caplog.text
+    assert open_uploads() == ["parts/of/another"]
+    with run_with(close_timeout=120):
+        pass
+    assert checkpoints(server, "parts") == ["step-00000001-epoch-0000"]

@@ -1,5 +1,8 @@
-"""The `mirror` option's URL, checked without any I/O."""
+"""The `mirror` option's URL, checked without asking the storage."""
 
+import io
+import os
+import pickle
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +23,7 @@ class MirrorAddress:
     url: str
     filesystem: type
     options: dict[str, Any] = field(repr=False)
-    """What fsspec's configuration has for this protocol, which may include credentials."""
+    """fsspec's configuration for this protocol, less what its files say. It may hold secrets."""
 
     def check_outside(self, run_folder: Path) -> None:
         protocol, _, path = self.url.partition("://")
@@ -60,9 +63,43 @@ def _driver_for(protocol: str) -> tuple[type, dict[str, Any]]:
         ) from None
     except ImportError as error:
         raise ConfigError(f"{_OPTION} needs a driver for {protocol}://. {error}.") from None
-    if filesystem.__module__ == "__main__":
+    if not _can_be_sent(filesystem):
         raise ConfigError(
-            f"The driver for {protocol}:// is defined in the script. Move it into a module, so "
-            "that the mirror's process can import it."
+            f"The driver for {protocol}:// is defined in the script, or in a function. Move it to "
+            "the top of a module, so that the mirror's process can import it."
         )
-    return filesystem, fsspec.config.apply_config(filesystem, {})
+    options = _options_outside_files(filesystem)
+    for name, value in options.items():
+        if not _can_be_sent(value):
+            raise ConfigError(
+                f"fsspec's option {name!r} for {protocol}:// cannot be pickled for the mirror's "
+                "process. Give plain values, or functions and classes from a module other than the "
+                "script. In place of a session or a client, give the settings that make one."
+            )
+    return filesystem, options
+
+
+def _options_outside_files(filesystem: type) -> dict[str, Any]:
+    """Each of the mirror's processes reads fsspec's files itself, to find a renewed token."""
+    from fsspec import config
+
+    files: dict[str, Any] = {}
+    config.set_conf_files(os.environ.get("FSSPEC_CONFIG_DIR", config.default_conf_dir), files)
+    from_files = config.apply_config(filesystem, {}, files).items()
+    options = config.apply_config(filesystem, {}).items()
+    return dict(option for option in options if option not in from_files)
+
+
+class _PicklerForAnotherProgram(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if getattr(value, "__module__", None) == "__main__":
+            raise pickle.PicklingError
+        return NotImplemented
+
+
+def _can_be_sent(value: object) -> bool:
+    try:
+        _PicklerForAnotherProgram(io.BytesIO()).dump(value)
+    except Exception:  # an object's own `__reduce__` may raise anything
+        return False
+    return True

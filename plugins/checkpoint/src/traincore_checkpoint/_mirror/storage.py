@@ -5,8 +5,46 @@ This file is loaded by path and imports nothing of traincore, so that the proces
 
 import os
 import posixpath
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from typing import Any
+
+# The classes with which SDKs say that credentials are missing or wrong. Few are installed.
+_CREDENTIAL_ERRORS = {
+    *("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"),  # botocore
+    *("SSOTokenLoadError", "TokenRetrievalError", "UnauthorizedSSOTokenError"),
+    "DefaultCredentialsError",  # google-auth
+    "ClientAuthenticationError",  # azure-core
+    "AuthenticationException",  # paramiko
+}
+# These say it only in words: gcsfs for a 403, adlfs for no credentials, and FTP for a login.
+_CREDENTIAL_MESSAGES = ("Forbidden: ", "Must provide either a connection_string", "530 ")
+
+
+@contextmanager
+def _refusal_as_permission_error() -> Iterator[None]:
+    """Drivers have no common error for it, and some even raise `FileNotFoundError` from one."""
+    try:
+        yield
+    except Exception as error:
+        for each in filter(None, (error, error.__cause__)):
+            if not isinstance(error, PermissionError) and _is_refusal(each):
+                raise PermissionError(f"{type(each).__name__}: {each}") from None
+        raise
+
+
+def _is_refusal(error: BaseException) -> bool:
+    statuses = [
+        getattr(holder, name, None)
+        for holder in (error, getattr(error, "response", None))
+        for name in ("status", "status_code", "code")
+    ]
+    return (
+        any(status in (401, 403) for status in statuses)
+        or any(kind.__name__ in _CREDENTIAL_ERRORS for kind in type(error).__mro__)
+        or str(error).startswith(_CREDENTIAL_MESSAGES)
+    )
 
 
 class FsspecStorage:
@@ -15,6 +53,7 @@ class FsspecStorage:
     It lists with `ls`, because `exists`, `find` and `walk` report some failures as "not there".
     """
 
+    @_refusal_as_permission_error()
     def __init__(self, url: str, filesystem: type, options: dict[str, Any]) -> None:
         import fsspec  # type: ignore[import-untyped, unused-ignore]
 
@@ -23,6 +62,7 @@ class FsspecStorage:
         # An absolute path means a filesystem with real folders. Unlike an object store, it shows a
         # file while that is being written.
         self._has_folders = self._root.startswith("/")
+        self._uploader = ThreadPoolExecutor(1)
 
     def names(self) -> list[str]:
         try:
@@ -35,7 +75,8 @@ class FsspecStorage:
         # A misspelt bucket or an absent mount is not an empty mirror.
         parent = posixpath.dirname(self._root) if self._has_folders else self._root.split("/")[0]
         try:
-            with suppress(PermissionError):  # the credentials may cover only the mirror itself
+            # The credentials may cover only the mirror itself.
+            with suppress(PermissionError), _refusal_as_permission_error():
                 self._fs.info(parent)
         except FileNotFoundError:
             raise PermissionError(f"{parent} does not exist") from None
@@ -47,6 +88,7 @@ class FsspecStorage:
         except FileNotFoundError:
             return {}
 
+    @_refusal_as_permission_error()
     def read(self, path: str) -> bytes:
         self._fs.invalidate_cache()
         return bytes(self._fs.cat_file(self._path(path)))
@@ -62,12 +104,33 @@ class FsspecStorage:
         else:
             self._fs.pipe_file(target, data)
 
+    @_refusal_as_permission_error()
     def download(self, path: str, file: str) -> None:
         self._fs.get_file(self._path(path), file)
 
     def upload(self, file: str, path: str) -> None:
         self._fs.put_file(file, target := self._with_parent_made(path))
         self._sync(target)
+
+    def has_multipart_uploads(self) -> bool:
+        return hasattr(self._fs, "abort_mpu")
+
+    def start_upload(self, file: str, path: str) -> None:
+        """Upload on another thread, so that this one can be asked to abort it."""
+        self._upload = self._uploader.submit(self.upload, file, path)
+
+    def has_uploaded(self, timeout: float) -> bool:
+        if is_done := bool(wait([self._upload], timeout).done):
+            self._upload.result()
+        return is_done
+
+    def abort_upload(self, path: str) -> None:
+        """S3 keeps and bills the parts of an unfinished upload, and no listing shows them."""
+        bucket, key, _ = self._fs.split_path(self._path(path))
+        listed = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key)
+        for upload in listed.get("Uploads", ()):
+            if upload["Key"] == key:
+                self._fs.abort_mpu(bucket, key, upload["UploadId"])
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -79,6 +142,7 @@ class FsspecStorage:
     def _path(self, path: str) -> str:
         return f"{self._root}/{path}"
 
+    @_refusal_as_permission_error()
     def _entries(self, folder: str) -> dict[str, int | None]:
         """The size of each file, and None for each folder."""
         self._fs.invalidate_cache()
