@@ -6,7 +6,7 @@ MEMBERS := core $(wildcard plugins/*)
 DEMO_MEMBERS := core plugins/checkpoint plugins/console plugins/csv
 METADATA := pyproject.toml $(CONSTRAINTS) $(MEMBERS:=/pyproject.toml)
 
-.PHONY: demo help check test lint format docs dist bench chaos dali constraints
+.PHONY: demo help check test lint format docs dist bench chaos dali slurm constraints
 
 demo: .venv/has-demo  ## Train on digits, kill the run, resume it and compare the weights (the default)
 	$(BIN)/python docs/examples/kill_and_resume.py
@@ -50,6 +50,9 @@ chaos: .venv/has-dev  ## Kill runs at random moments, and check each resume
 
 dali:  ## Install NVIDIA DALI with micromamba, and run its example
 	.ci/run-dali
+
+slurm: .venv/has-dev  ## Try the manual's batch script on a SLURM cluster of one node; needs root
+	.ci/run-slurm $(ARGS)
 
 # A local version such as +cpu is one machine's choice, so it is cut off.
 constraints: .venv/has-bench  ## Pin what .venv holds in .ci/constraints.txt

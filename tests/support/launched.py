@@ -1,7 +1,8 @@
 """A script for real launchers, which trains slowly in the current folder until it is told to end.
 
 While the file `slow` exists, each step takes a fifth of a second. Closing the sink takes as many
-seconds as the file `closing` says, and then adds the outcome to `outcomes`.
+seconds as the file `closing` says, and then adds the outcome to `outcomes`. The script fails
+at its start if the file `broken` exists.
 """
 
 import json
@@ -39,7 +40,7 @@ def train_in(rank, folder):
     torch.manual_seed(rank)
     plugins = {"checkpoint": {"every_epochs": None}, "slow": SlowToClose()}
     state = {"model": model, "optimizer": optimizer}
-    with traincore.Run("run", state=state, plugins=plugins) as run:
+    with traincore.Run("run", state=state, plugins=plugins, close_timeout=120) as run:
         for epoch in run.epochs(2):
             loader.sampler.set_epoch(epoch)
             for x, y in run.train(loader):
@@ -54,6 +55,7 @@ def train_in(rank, folder):
 
 
 if __name__ == "__main__":
+    assert not Path("broken").exists()
     dist.init_process_group("gloo")
     weights = train_in(dist.get_rank(), ".")
     Path(f"weights-{dist.get_rank()}.json").write_text(json.dumps(weights))
