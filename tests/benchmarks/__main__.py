@@ -13,6 +13,7 @@ from benchmarks import (
     resume_memory,
     saving,
     scale,
+    snapshots,
     steps,
     transformers_trainer,
 )
@@ -21,6 +22,7 @@ GROUPS = {
     "steps": steps,
     "check": resume_check,
     "saving": saving,
+    "snapshots": snapshots,
     "memory": resume_memory,
     "scale": scale,
     "reading": reading,

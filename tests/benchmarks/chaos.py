@@ -9,12 +9,14 @@ import sys
 import threading
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 import traincore
 from benchmarks.harness import quiet, scratch
 from support import tensorboard_reader
 from support.processes import run_child
 from support.training import Job, plain, timeless, timeless_csv, train
+from traincore_checkpoint import _staging
 from traincore_tensorboard import _index
 
 KILLS = 200
@@ -32,7 +34,13 @@ JOBS = [
     Job(epochs=12, plugins=PLUGINS, workers=2, persistent=True, accumulate=2, baseline=True),
     Job(epochs=20, plugins=PLUGINS, generator="own", evaluate_every=4),
 ]
+# Each job is run with each of these options of the checkpoint plugin.
+CHECKPOINT_OPTIONS = [{}, {"overlap": True}]
 FAULTS = ["SIGKILL"] * 7 + ["SIGTERM", "failed writes", "damage"]
+
+
+def with_options(job, options):
+    return replace(job, plugins=job.plugins | {"checkpoint": job.plugins["checkpoint"] | options})
 
 
 def suffer(folder, job, fault, seconds):
@@ -45,6 +53,8 @@ def suffer(folder, job, fault, seconds):
             os.kill(os.getpid(), signal.SIGKILL)
 
     _index.SPACING = 1000  # so that these short runs have some, as long ones do
+    if job.plugins["checkpoint"].get("overlap"):
+        _staging._LARGE = 1  # so that these small tensors are copied later, as large ones are
     timer = threading.Timer(seconds, strike)
     timer.start()
     try:
@@ -88,22 +98,23 @@ def run_to_the_end(folder, job, chance, counts):
     sys.exit("A run makes no progress.")
 
 
-def main():
+def main(kills=KILLS):
     plugins = [f"traincore_{name.replace('-', '_')}" for name in PLUGINS]
     multiprocessing.set_forkserver_preload(
         ["benchmarks.chaos", "traincore_checkpoint._plugin", "traincore._run.run", *plugins]
     )
     chance, counts = random.Random(0), Counter()
     wrong = Counter(dict.fromkeys(("wrong weights", "lost rows", "doubled rows"), 0))
+    jobs = [with_options(job, options) for job in JOBS for options in CHECKPOINT_OPTIONS]
     with scratch() as root:
         expected = []
-        for index, job in enumerate(JOBS):
+        for index, job in enumerate(jobs):
             with quiet():
                 train(root / f"unbroken-{index}", job)
             expected.append((plain(job), rows_of(root / f"unbroken-{index}")))
-        while counts["SIGKILL"] < KILLS:
-            index, folder = counts["runs"] % len(JOBS), root / str(counts["runs"])
-            result = run_to_the_end(folder, JOBS[index], chance, counts)
+        while counts["SIGKILL"] < kills or counts["runs"] < len(jobs):
+            index, folder = counts["runs"] % len(jobs), root / str(counts["runs"])
+            result = run_to_the_end(folder, jobs[index], chance, counts)
             (weights, rows), found = expected[index], rows_of(folder)
             wrong["wrong weights"] += result != weights
             wrong["lost rows"] += (rows - found).total()

@@ -5,6 +5,7 @@ import torch
 import traincore
 from benchmarks.harness import compare, report, scratch, seconds
 from benchmarks.saving import model_of, run_of
+from benchmarks.snapshots import saver
 
 STEPS = 2000
 
@@ -54,9 +55,40 @@ def saving():
     report("1 GiB on the GPU: training's wait", "ms", {k: v[1:] for k, v in figures.items()})
 
 
+def overlap():
+    """Whole steps are timed, since under `overlap` it is the device that may wait."""
+    model = model_of(32, 1 << 22).cuda()
+    tensors, matrix = list(model.state_dict().values()), torch.randn(8192, 8192, device="cuda")
+    pinned = [torch.empty(tensor.shape, pin_memory=True) for tensor in tensors]
+
+    def copy():
+        for target, tensor in zip(pinned, tensors, strict=True):
+            target.copy_(tensor, non_blocking=True)
+        torch.cuda.synchronize()
+
+    def step():
+        for _ in range(4):
+            matrix @ matrix
+        torch._foreach_add_(tensors, 1)
+        torch.cuda.synchronize()
+
+    def added_by(save):
+        return lambda _: save(lambda: seconds(step)) - 1e3 * seconds(step)
+
+    state = {"model": model}
+    with saver(state) as plain, saver(state, overlap=True) as overlapped:
+        rivals = {
+            "one copy to pinned memory": lambda _: 1e3 * seconds(copy),
+            "traincore": added_by(plain),
+            "`overlap=True`": added_by(overlapped),
+        }
+        compare("512 MiB on the GPU: time added to a step by a save", "ms", rivals)
+
+
 def main():
     if not torch.cuda.is_available():
         print("\nThere is no CUDA device, so its benchmarks were not run.")
         return
     logging()
     saving()
+    overlap()

@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, default_collate
 import traincore
 import traincore_lightning
 from support import check_resume
+from support.overlap import with_and_without_overlap
 from support.pages import run_page
 from support.training import BATCH_SIZE, SAMPLES, Augmented, Stream
 
@@ -224,6 +225,7 @@ def silence_lightning():
     logging.getLogger("lightning").setLevel(logging.WARNING)
     for part in ("pytorch", "fabric"):
         logging.getLogger(f"lightning.{part}").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", "The `srun` command is available")  # where SLURM is installed
     # The stock Trainer gives these too.
     for text in ("many workers", "LeafSpec", "logging interval", "worker processes", "GPU avail"):
         warnings.filterwarnings("ignore", f"(?s).*{text}")
@@ -339,3 +341,12 @@ def load_without_fabric(folder):
         folder, state={"model": model, "optimizer": torch.optim.Adam(model.parameters())}
     )
     return numbers(model.state_dict())
+
+
+def fit_with_overlap(folder):
+    def train(folder, options):
+        job = {"callbacks": [("EMAWeightAveraging", {})], "draws_in_hooks": True}
+        job |= {"trainer": {"max_epochs": 2}, "traincore": {"plugins": {"checkpoint": options}}}
+        fit(folder, job)
+
+    return with_and_without_overlap(folder, train)

@@ -135,3 +135,16 @@ def by_overhead_on_ranks(rank, folder):
             if len(saved) == 2:
                 run.request_stop()
     return [(each.step, each.cost) for each in saved]
+
+
+def with_and_without_overlap(folder, train):
+    """Call `train(folder, options)` both ways, with every tensor counted as large.
+
+    Returns how many checkpoints were compared, and how many tensors were left for later.
+    """
+    train(folder / "plain", OPTIONS | {"overlap": False})
+    with patch("traincore_checkpoint._staging._LARGE", 1), late_copies() as left:
+        train(folder / "overlap", OPTIONS)
+    expected = saved_tensors(folder / "plain")
+    torch.testing.assert_close(saved_tensors(folder / "overlap"), expected, rtol=0, atol=0)
+    return len(expected), len(left)

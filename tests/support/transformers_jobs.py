@@ -26,6 +26,7 @@ from transformers.trainer_callback import ExportableState
 
 import traincore_transformers
 from support.examples import run_example
+from support.overlap import with_and_without_overlap
 from traincore import ConfigError
 
 VOCABULARY = 16
@@ -269,3 +270,10 @@ def make_model(kind):
 
 def weights(model):
     return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+
+
+def train_with_overlap(folder):
+    def train_with(folder, options):
+        train(folder, num_train_epochs=2, traincore={"plugins": {"checkpoint": options}})
+
+    return with_and_without_overlap(folder, train_with)
