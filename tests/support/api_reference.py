@@ -23,7 +23,7 @@ SECTIONS = {
     "The run": ("_run.",),
     "Ready-made loops": ("_recipes.",),
     "Media": ("_media.",),
-    "Reading a run": ("_checkpointing.", "_folder.run_file", "_history."),
+    "Reading a run": ("_checkpointing.", "_folder.run_file", "_history.", "_status."),
     "Errors": ("_types.errors",),
     "What hooks are given": (
         "_types.events",

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from traincore._run.run import Run
     from traincore._sinks.dashboard import Dashboard
     from traincore._state.objects.state import attributes
+    from traincore._status.attempts import AttemptInfo, attempts
+    from traincore._status.status import RunStatus, status
     from traincore._types.batches import Columns, RecordBatch, by_column
     from traincore._types.checkpoints import Checkpoint, Snapshot
     from traincore._types.errors import (
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Alert",
+    "AttemptInfo",
     "Audio",
     "Backoff",
     "BestValue",
@@ -100,6 +103,7 @@ __all__ = [
     "ResumeChecked",
     "Run",
     "RunInfo",
+    "RunStatus",
     "Series",
     "SinkError",
     "SinkInfo",
@@ -109,6 +113,7 @@ __all__ = [
     "TensorParts",
     "Text",
     "TraincoreError",
+    "attempts",
     "attributes",
     "best_first",
     "by_column",
@@ -136,6 +141,7 @@ __all__ = [
     "replace_atomically",
     "seed",
     "split_name",
+    "status",
     "sync_folder",
     "warn",
     "write_atomically",
@@ -163,6 +169,8 @@ _NAMES_BY_MODULE = {
     "_folder.hparams": "flatten_hparams",
     "_compat.subclasses": "TensorParts",
     "_checkpointing.load": "Loaded load",
+    "_status.attempts": "AttemptInfo attempts",
+    "_status.status": "RunStatus status",
     "_media": "Audio Histogram Image Table Text",
     "_utils.messages": "redact warn",
     "_plugins.hookspecs": "hookimpl hookspec",

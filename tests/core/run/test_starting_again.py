@@ -80,9 +80,7 @@ def test_a_start_that_does_not_reach_the_checkpoint_leaves_the_status(script, tm
 
 def test_a_killed_attempt_gets_its_step_and_stays_killed_through_an_evaluation(tmp_path):
     with Child(log_nothing_until_killed, tmp_path, 7) as child:
-        wait_until(
-            lambda: (tmp_path / ".step").exists() and "6" in (tmp_path / ".step").read_text()
-        )
+        wait_until(lambda: (tmp_path / ".step").exists() and traincore.status(tmp_path).step == 6)
         wait_until(lambda: list(tmp_path.glob("checkpoints/step*")))
         os.kill(child.pid, signal.SIGKILL)
         child.wait()

@@ -73,7 +73,7 @@ def load(
     if not path.exists():
         raise ConfigError(f"There is nothing at {path}. Name a run's folder or a checkpoint.")
     reader = CheckpointReader(
-        _store_for(path, store), meshes=meshes_in(entries.check_entries(state or {}))
+        store_for(path, store), meshes=meshes_in(entries.check_entries(state or {}))
     )
     if (path / RUN_FILE).exists():
         order = list if which == "last" else partial(_best_last, folder=path)
@@ -95,7 +95,8 @@ def load(
     return loaded
 
 
-def _store_for(path: Path, store: object) -> StoreHooks:
+def store_for(path: Path, store: object) -> StoreHooks:
+    """The hooks of a store, by default the one that wrote the run or checkpoint at `path`."""
     catalog, manager = Catalog(), PluginManager()
     if store is None:
         runs = filter(None, map(read_run_file, (path, *path.parents[:2])))

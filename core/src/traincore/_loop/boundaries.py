@@ -1,8 +1,10 @@
 """What happens between steps: saving, stopping, and reporting the results of background work."""
 
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from traincore._checkpointing.saver import Saver
@@ -77,7 +79,8 @@ class Boundaries:
     def let_commit_end(self) -> None:
         """Wait for the save that is under way, if any. It needs no rank's training thread."""
         if self._commit is not None:
-            self.ranks.wait_for(self._commit)
+            with self._counted_as_saving():
+                self.ranks.wait_for(self._commit)
 
     def wait_for_commit(self) -> None:
         """Like `let_commit_end`, then tell the plugins of the checkpoint or raise its error."""
@@ -110,10 +113,17 @@ class Boundaries:
             self._agree()
         if not self.requests.no_save:
             self.wait_for_commit()
-            self._commit = saver.save(capture())
+            with self._counted_as_saving():
+                self._commit = saver.save(capture())
             self._commit.add_done_callback(lambda _: self.requests.mark_due())
             self._report_commit()
             self._agree()  # a stop that came during the save needs no other save
+
+    @contextmanager
+    def _counted_as_saving(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.position.save_seconds += time.monotonic() - began
 
     def _report_commit(self) -> None:
         if self._commit is not None and self._commit.done():

@@ -20,7 +20,8 @@ from traincore._sinks.dispatcher import RecordDispatcher
 from traincore._sinks.group import SINKS_FOLDER, SinkGroup
 from traincore._types.errors import ConfigError, HistoryError
 from traincore._types.events import Event, Outcome, ResumeChecked
-from traincore._types.position import Position, ProgressWatch
+from traincore._types.pace import PaceWatch
+from traincore._types.position import Position
 
 
 class RankZeroOutputs:
@@ -40,7 +41,9 @@ class RankZeroOutputs:
         self._plugins = plugins
         self._store = plugins.store_hooks if plugins.store else None
         self._position = position
+        self._pace = PaceWatch(position)
         self._held = held
+        self._entered_at = time.monotonic()
         if self._store is not None:
             self._store.prepare_folder(folder=settings.folder)
         if (settings.folder / RUN_FILE).exists():
@@ -63,12 +66,13 @@ class RankZeroOutputs:
         is_restart = settings.resume == "restart" and self._has_checkpoints_to_set_aside()
         if self.earlier is None:
             self._claim_new_folder()
-        self.run_file = RunFileWriter(folder, self.earlier, resumed)
+        self.run_file = RunFileWriter(folder, self.earlier, resumed, self._pace)
         self.run_file.start(
             settings.hparams,
             plugins.store.name if plugins.store else None,
             plugins=[plugin.name for plugin in plugins.named],
             world_size=world_size,
+            restore_seconds=round(time.monotonic() - self._entered_at, 3) if resumed else 0.0,
             **({"restarted": True} if settings.resume == "restart" else {}),
         )
         if self._store is not None:
@@ -92,9 +96,8 @@ class RankZeroOutputs:
             cut=inherits[-1].last if inherits else 0,
         )
         self._sinks = SinkGroup(plugins, info, on_error)
-        on_tick = partial(self._on_tick, ProgressWatch(self._position))
         self.dispatcher = RecordDispatcher(
-            journal, self._sinks, last_number=info.cut, progress=on_tick, on_error=on_error
+            journal, self._sinks, last_number=info.cut, progress=self._on_tick, on_error=on_error
         )
         self.verifier = Verifier(folder, self.run_file.attempt, self._report_verdict)
 
@@ -124,9 +127,10 @@ class RankZeroOutputs:
             shutdown.call(partial(self._store.close_store, outcome=outcome(), timeout=timeout))
         shutdown.call(self._sinks.wait)
 
-    def _on_tick(self, progress: ProgressWatch) -> Event | None:
-        self.run_file.note_step(self._position.finished_step)
-        return progress()
+    def _on_tick(self) -> Event | None:
+        progress = self._pace.look()
+        self.run_file.heartbeat()
+        return progress
 
     def _report_verdict(self, verdict: Verdict) -> None:
         if verdict.result != (self.resume_check or "unchecked") or verdict.has_rounding:

@@ -1,28 +1,29 @@
 """Keeping `run.json` up to date as an attempt starts, trains and ends."""
 
-import json
 import threading
+import time
 import uuid
-from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from traincore._checkpointing.resume_point import ResumePoint
+from traincore._folder.heartbeat import remove_heartbeat, timestamp, with_heartbeat, write_heartbeat
 from traincore._folder.provenance import provenance
 from traincore._folder.run_file import RunInfo, this_process, write_run_file
 from traincore._history.lineage import latest_attempt
 from traincore._types.events import Outcome
-from traincore._utils.files import write_atomically
+from traincore._types.pace import PaceWatch
 
-_STEP_FILE = ".step"
+_IDLE_HEARTBEAT = 30  # seconds between heartbeats while no batch ends
 
 
 class RunFileWriter:
     """Writes this attempt's entry in `run.json`. Any thread may update it."""
 
-    def __init__(self, folder: Path, earlier: RunInfo | None, resumed: ResumePoint | None) -> None:
+    def __init__(
+        self, folder: Path, earlier: RunInfo | None, resumed: ResumePoint | None, pace: PaceWatch
+    ) -> None:
         own = resumed if resumed and resumed.is_own else None
         run_id = own.snapshot.run_id if own else uuid.uuid4().hex[:16]
         self._folder = folder
@@ -30,7 +31,8 @@ class RunFileWriter:
         self._info = earlier or RunInfo(id=run_id, status="running")
         self._earlier_status = earlier and earlier.status.replace("running", "killed")
         self._lock = threading.Lock()
-        self._noted_step = 0
+        self._pace = pace
+        self._last_heartbeat = 0.0
         self.run_id = self._info.id
         numbers = [attempt.get("number", 0) for attempt in self._info.attempts]
         self.attempt: int = max([latest_attempt(folder), own.attempt if own else 0, *numbers]) + 1
@@ -40,11 +42,12 @@ class RunFileWriter:
         resumed = self._resumed
         attempt = {
             "number": self.attempt,
-            "start": _now(),
+            "start": timestamp(time.time()),
             "end": None,
             "outcome": None,
             "reason": None,
             "step": resumed.checkpoint.step if resumed else 0,
+            "from_step": resumed.checkpoint.step if resumed else 0,
             "resumed_from": str(resumed.checkpoint.path) if resumed else None,
             "resume_check": "unchecked",
             "hparams": hparams,
@@ -69,36 +72,46 @@ class RunFileWriter:
         if hparams != self._info.hparams:
             self.update(hparams=hparams)
 
-    def note_step(self, step: int) -> None:
-        """Leave the step in a small file, from which the next attempt learns where a kill came."""
-        if step > self._noted_step:
-            self._noted_step = step
-            with suppress(OSError):  # it only makes the killed attempt's entry less precise
-                data = json.dumps([self.attempt, step]).encode()
-                write_atomically(self._folder / _STEP_FILE, data, durable=False)
+    def heartbeat(self) -> None:
+        """Leave the progress in a small file, for other processes and for the next attempt."""
+        pace, now = self._pace, time.time()
+        has_moved = (pace.batch_time or 0) > self._last_heartbeat
+        if has_moved or now - self._last_heartbeat > _IDLE_HEARTBEAT:
+            self._last_heartbeat = now
+            live = {
+                "last_seen": timestamp(now),
+                "last_batch_at": timestamp(pace.batch_time),
+                "longest_pause": round(pace.longest_pause, 1),
+                "phase": pace.position.phase,
+            }
+            write_heartbeat(self._folder, self.attempt, pace.step, self._progress() | live)
 
     def end(self, outcome: Outcome, *, has_trained: bool, **fields: Any) -> None:
         """An attempt that ends well but ran no training leaves the run's status as it was."""
         status = str(outcome)
         if status == "completed" and not has_trained:
             status = self._earlier_status or status
-        ending = {"end": _now(), "outcome": str(outcome), "reason": outcome.reason}
-        self.update(ending | {"step": outcome.step} | fields, status=status)
-        with suppress(OSError):
-            (self._folder / _STEP_FILE).unlink()
+        ending = {"end": timestamp(time.time()), "outcome": str(outcome), "reason": outcome.reason}
+        if outcome in ("failed", "interrupted"):  # its last step may have been cut short
+            fields["finished_step"] = self._pace.position.finished_step
+        self.update(ending | {"step": outcome.step} | self._progress() | fields, status=status)
+        remove_heartbeat(self._folder)
+
+    def _progress(self) -> dict[str, Any]:
+        pace = self._pace
+        return {
+            "total_steps": pace.position.total_steps,
+            "last_step_at": timestamp(pace.step_time),
+            "steps_per_second": pace.steps_per_second,
+            "save_seconds": round(pace.position.save_seconds, 3),
+        }
 
     def _as_ended(self, attempt: dict[str, Any]) -> dict[str, Any]:
         """The folder is locked, so an earlier attempt that has no outcome was killed."""
         if attempt.get("outcome"):
             return attempt
+        attempt = with_heartbeat(self._folder, attempt)
         steps, resumed = [attempt.get("step", 0)], self._resumed
         if resumed and resumed.is_own and resumed.attempt == attempt.get("number"):
             steps.append(resumed.checkpoint.step)
-        with suppress(OSError, ValueError, TypeError):
-            number, step = json.loads((self._folder / _STEP_FILE).read_bytes())
-            steps += [int(step)] if number == attempt.get("number") else []
         return attempt | {"outcome": "killed", "step": max(steps)}
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")

@@ -32,6 +32,8 @@ class _PassEvent(Event):
     """What was asked of `run.epochs`, if the pass is inside it."""
     in_step_loop: bool = False
     """Whether it is, or stands inside, a loop that counts steps and has no epochs."""
+    total_steps: int | None = None
+    """The step at which the whole run is expected to end, `max_steps` included, if known."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,9 @@ class PassStarted(_PassEvent):
 @dataclass(frozen=True, kw_only=True)
 class Progress(_PassEvent):
     """The innermost pass moved on. Sent about once a second; a busy sink gets only the latest."""
+
+    steps_per_second: float | None = None
+    """This attempt's mean speed, evaluations and saves included, once it is known."""
 
 
 @dataclass(frozen=True, kw_only=True)

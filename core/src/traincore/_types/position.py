@@ -31,6 +31,10 @@ class Position:
     """The latest step whose end has been reached."""
     steps_begun: int = 0
     """How many steps this attempt has begun. A fast-forward changes `step`, but not this."""
+    total_steps: int | None = None
+    """The step at which the run is expected to end."""
+    save_seconds: float = 0.0
+    """How long this attempt has waited for saves."""
     epoch: int = 0
     epochs_asked: int | None = None
     in_epoch: bool = False
@@ -60,21 +64,5 @@ class Position:
             length=about.length,
             epochs=self.epochs_asked,
             in_step_loop=self.in_step_loop,
+            total_steps=self.total_steps,
         )
-
-
-class ProgressWatch:
-    """Reads the position from another thread, so that a step pays nothing to report progress."""
-
-    def __init__(self, position: Position) -> None:
-        self._position = position
-        self._reported: tuple[Pass, int] | None = None
-
-    def __call__(self) -> Progress | None:
-        passes = self._position.passes
-        if not passes or not (current := passes[-1]).done:
-            return None
-        if (current, current.done) == self._reported:
-            return None
-        self._reported = current, current.done
-        return self._position.event(Progress, current)

@@ -63,6 +63,8 @@ def summary(
         lines += [f"  {line}" for line in table(["metric", "last", "lowest", "highest"], rows)]
     if outcome.checkpoint:
         lines.append(f"Newest checkpoint: {printable(str(outcome.checkpoint.path))}")
+    if outcome.best:
+        lines.append(f"Best checkpoint: {printable(str(outcome.best.path))}")
     return lines
 
 

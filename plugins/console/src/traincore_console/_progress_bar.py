@@ -21,6 +21,8 @@ class ProgressBar:
         self._starts: dict[str, PassEvent] = {}
         self._training: PassEvent | None = None
         self._inner: PassEvent | None = None
+        self._first_training: PassEvent | None = None
+        self._steps_per_second: float | None = None
         self.position: PassEvent | None = None
 
     @property
@@ -32,7 +34,9 @@ class ProgressBar:
         if isinstance(event, PassStarted) or event.phase not in self._starts:
             self._starts[event.phase] = event
         if event.phase == "train":
-            self._training = event
+            self._training, self._first_training = event, self._first_training or event
+        if isinstance(event, Progress):
+            self._steps_per_second = event.steps_per_second
         has_ended = isinstance(event, PassEnded)
         is_inner = event.in_step_loop and event.phase != "train" and self.counts_steps
         if is_inner and self._training is not None:
@@ -53,7 +57,7 @@ class ProgressBar:
         count = "{n}/{total}" if total else "{n}"
         if total and characters:
             count = "{percentage:3.0f}%|{bar:10}| " + count
-        times = "{elapsed}<{remaining}" if total else "{elapsed}"
+        times = self._times_of_run(now) or ("{elapsed}<{remaining}" if total else "{elapsed}")
         epochs = f"/{now.epochs - 1}" if now.epochs else ""
         label = f"epoch {now.epoch}{epochs} " * (not self.counts_steps) + printable(now.phase)
 
@@ -85,3 +89,13 @@ class ProgressBar:
         while width(line) > columns:
             line = line[:-1]
         return line
+
+    def _times_of_run(self, now: PassEvent) -> str | None:
+        """The time so far and the time left of the whole run, if its last step is known."""
+        first = self._first_training
+        if now.phase != "train" or first is None or now.total_steps is None:
+            return None
+        elapsed = max(now.time - first.time, 0)
+        speed = self._steps_per_second or (elapsed and (now.step - first.step) / elapsed)
+        left = tqdm.format_interval(max(now.total_steps - now.step, 0) / speed) if speed else "?"
+        return f"{tqdm.format_interval(elapsed)}<{left}"
