@@ -396,6 +396,13 @@ mine.finish(7)
     assert it.rows[-1]["afterwards"] == 1
 
 
+def test_a_path_object_in_sys_path_is_no_obstacle(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [tmp_path, *sys.path])
+    with traincore.Run(folder, plugins=["wandb"], strict=True) as run:
+        train(run, 3)
+    assert delivered(folder) == len(traincore.history(folder)) >= 3
+
+
 def test_no_key_is_a_config_error_that_names_the_ways_out(folder, server, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")
     with pytest.raises(traincore.ConfigError, match=r"WANDB_API_KEY.*wandb login.*offline"):
