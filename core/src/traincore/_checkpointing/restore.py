@@ -11,7 +11,7 @@ from traincore._ranks.base import SingleProcess
 from traincore._ranks.parts import with_parts
 from traincore._state.registry import StateRegistry
 from traincore._types.checkpoints import Snapshot
-from traincore._values.means import merge_totals
+from traincore._values.means import merge_totals, totals_from_state, totals_to_state
 
 
 def restore(
@@ -37,9 +37,10 @@ def _for_rank(snapshot: Snapshot, rank: int, size: int) -> Snapshot:
     if size != saved_ranks(snapshot) and not snapshot.ends_epoch:  # rank 0 takes all the means
         recorders = [each["loop"]["recorder"] for each in by_rank] if rank == 0 else []
         means = {
-            k: merge_totals(*(r[k] for r in recorders)) for k in ("training", "between_passes")
+            key: merge_totals(*(totals_from_state(each, key) for each in recorders))
+            for key in ("training", "between_passes")
         }
-        own["loop"] = own["loop"] | {"recorder": own["loop"]["recorder"] | means}
+        own["loop"] = own["loop"] | {"recorder": own["loop"]["recorder"] | totals_to_state(means)}
     if "gradients" in own:
         shared = {name: by_rank[0]["gradients"][name] for name in own.get("shared_gradients", ())}
         own["gradients"] = own["gradients"] | shared

@@ -7,6 +7,7 @@ from traincore._checkpointing.resume_point import ResumePoint
 from traincore._loop.requests import Requests
 from traincore._metrics.recorder import Recorder
 from traincore._state.registry import StateRegistry
+from traincore._types.names import split_name
 from traincore._unsaved import gradients
 from traincore._utils.messages import warn
 from traincore._values.draft import Draft
@@ -34,6 +35,8 @@ class FastForward:
         self._write, recorder.write = recorder.write, self.held.append
         self._checksums_at_entry: dict[str, int] | None = None
         recorder.load_latest(snapshot.metrics)
+        with_numbers = (split_name(full_name)[1] for full_name in snapshot.metrics)
+        recorder.names.inherit(self.saved.get("names", with_numbers))  # 0.1.0 saved no names
         if snapshot.epoch and self.saved["trail"]["is_own_loop"]:
             # The script loops over epochs itself, so it repeats code before its first pass.
             self._rollbacks.append(registry.copy_for_rollback())

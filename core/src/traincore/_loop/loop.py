@@ -99,7 +99,7 @@ class Loop:
             if opened is None:
                 return
             current, batches, open_loop = opened
-            left_in_group = 0
+            left_in_group, step, logged = 0, position.step, recorder.training
             for batch, group_size in batches:
                 current.batch = current.done
                 if left_in_group:
@@ -112,9 +112,9 @@ class Loop:
                 else:
                     left_in_group = group_size - 1
                     current.should_step, current.group_size = not left_in_group, group_size
-                    position.step += 1
+                    step = position.step = position.step + 1
                     position.steps_begun += 1
-                    if position.step >= resume_check.next_step:
+                    if step >= resume_check.next_step:
                         resume_check.begin_step(batch, group_size)
                     if hooks.watches_batches:
                         hooks.on_step_start()
@@ -130,16 +130,19 @@ class Loop:
                 if left_in_group:
                     continue
                 if hooks.watches_step_ends:
-                    hooks.on_step_end(PhaseMetrics("train", recorder.training.entries))
-                if position.step >= timers.first_step or time.monotonic() >= timers.first_time:
-                    timers.call_due(position.step)
+                    hooks.on_step_end(PhaseMetrics("train", logged.entries))
+                if step >= timers.first_step or (
+                    timers.has_times and time.monotonic() >= timers.first_time
+                ):
+                    timers.call_due(step)
                 if open_loops[-1] is not open_loop:
                     self.nesting.return_to(open_loop)
-                recorder.end_step()
-                position.finished_step = position.step
-                if position.step >= resume_check.next_step:
+                if logged.entries or logged.media:
+                    recorder.end_step()
+                position.finished_step = step
+                if step >= resume_check.next_step:
                     resume_check.end_step(is_warned=self.loaders.has_warned)
-                if requests.due or position.step >= boundaries.check_from_step:
+                if requests.due or step >= boundaries.check_from_step:
                     if self._is_between_syncs():
                         continue
                     boundaries.cross(self._capture, ends_epoch=False)
@@ -245,6 +248,7 @@ class Loop:
             "added": self.added_loaders.state_dict(),
             "pass_settings": self.pass_settings.state_dict(),
             "stop": self.requests.stop,
+            "names": list(self.recorder.names),
         }
         if self._training is not None:
             current, source = self._training

@@ -8,16 +8,24 @@ from typing import Any
 from torch import Tensor
 
 from traincore._metrics.metric_objects import MetricObjects, batch_numbers, numbers_of
+from traincore._metrics.names import LoggedNames
 from traincore._ranks.base import SingleProcess
 from traincore._types.errors import LogError, suggest
 from traincore._types.names import join_name, split_name
 from traincore._types.position import Position
 from traincore._types.records import Media
-from traincore._values.means import Entry, Means, PhaseMetrics, Totals, means_of
+from traincore._values.means import (
+    Entry,
+    Means,
+    PhaseMetrics,
+    Totals,
+    means_of,
+    totals_from_state,
+    totals_to_state,
+)
 from traincore._values.numbers import (
-    MAX_NAMES,
+    INT64,
     Value,
-    check_name,
     is_metric_object,
     take_number,
     take_weight,
@@ -30,10 +38,13 @@ _NUMBER_TYPES_SEEN: set[type] = set()
 class Scope:
     """What has been logged towards one record."""
 
-    __slots__ = ("entries", "means", "media", "metric_objects", "phase")
+    __slots__ = ("entries", "means", "media", "metric_objects", "names", "phase")
 
-    def __init__(self, phase: str, metric_objects: MetricObjects | None = None) -> None:
+    def __init__(
+        self, phase: str, names: LoggedNames, metric_objects: MetricObjects | None = None
+    ) -> None:
         self.phase = phase
+        self.names = names.checked(phase, "mean")
         self.entries: list[Entry] = []
         self.means = Means()
         self.media: dict[str, Media] = {}
@@ -49,30 +60,37 @@ class Recorder:
         self.metrics = LatestMetrics(self)
         self.records_made = 0
         """How many records this attempt has made, besides those of steps."""
-        self.training = Scope("train", MetricObjects())
+        self.names = LoggedNames(gives_hints=ranks.rank == 0)
+        self.training = Scope("train", self.names, MetricObjects())
         self._position = position
         self._ranks = ranks
-        self._epoch = Scope("epoch")
+        self._epoch = Scope("epoch", self.names)
         self._training_results: dict[str, float] = {}
-        self._scopes = [Scope("run")]
+        self._scopes = [Scope("run", self.names)]
         self._latest: dict[str, dict[str, list[Entry]]] = {}
         self._training_means = Means()
         self._ended_steps: list[list[Entry]] = []  # not yet added to the two above
-        self._names: set[str] = set()
         self._to_reset: list[Any] = []
 
-    def log(self, values: Mapping[str, object], weight: Any) -> None:
+    def log(self, values: Mapping[str, object], weight: Any, reduce: str) -> None:
         if type(values) is not dict and not hasattr(values, "items"):
             raise LogError(
                 f"log takes a mapping such as {{'loss': loss}}, not {type(values).__name__}."
             )
         if type(weight) is not int or weight < 0:
             weight = take_weight(weight)
+        scope = self._scopes[-1]
+        names = scope.names
+        if reduce != "mean":
+            names, weight = self.names.checked(scope.phase, reduce), reduce
         numbers: dict[str, Value] = {}
         others: dict[str, object] = {}
         for name, value in values.items():
-            if name not in self._names:
-                self._add_name(name)
+            if name not in names:
+                self.names.add(name, scope.phase, reduce)
+            if type(value) is float:
+                numbers[name] = value
+                continue
             if type(value) is Tensor and value.is_cpu:  # the usual loss, with no further call
                 try:
                     if type(number := value.item()) is float:
@@ -80,13 +98,12 @@ class Recorder:
                         continue
                 except RuntimeError:  # not one element: `take_number` reports that below
                     pass
-            if type(value) is float:
+            if type(value) is int and value in INT64:
                 numbers[name] = value
             elif type(value) not in _NUMBER_TYPES_SEEN and _is_no_number(value):
                 others[name] = value
             else:
                 numbers[name] = take_number(name, value)
-        scope = self._scopes[-1]
         if others:
             self._take_others(scope, others, numbers)
         if scope is self.training:
@@ -100,7 +117,7 @@ class Recorder:
                 self._publish("epoch", [(numbers, weight)])
 
     def start_epoch(self) -> None:
-        self._epoch = Scope("epoch")
+        self._epoch = Scope("epoch", self.names)
         self._restart_training_means({})
         self._training_results = {}
         self._scopes.append(self._epoch)
@@ -154,7 +171,7 @@ class Recorder:
 
     def start_evaluation(self, name: str) -> None:
         self.reset_metric_objects()
-        self._scopes.append(Scope(name, MetricObjects()))
+        self._scopes.append(Scope(name, self.names, MetricObjects()))
 
     def end_evaluation(self, ranks: SingleProcess) -> PhaseMetrics:
         scope = self._scopes.pop()
@@ -186,16 +203,15 @@ class Recorder:
     def state_dict(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         """The open epoch's means. Metric objects among the state's `entries` are saved there."""
         assert self.training.metric_objects is not None
-        return {
-            "training": self._training_totals(),
-            "between_passes": self._epoch.means.totals(),
+        totals = {"training": self._training_totals(), "between_passes": self._epoch.means.totals()}
+        return totals_to_state(totals) | {
             "training_results": self._training_results,
             "metric_objects": self.training.metric_objects.state_dict(self._ranks, entries),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], entries: Mapping[str, Any]) -> None:
-        self._restart_training_means(state["training"])
-        self._epoch.means = Means(state["between_passes"])
+        self._restart_training_means(totals_from_state(state, "training"))
+        self._epoch.means = Means(totals_from_state(state, "between_passes"))
         self._training_results = dict(state["training_results"])
         self.training.metric_objects = MetricObjects(state["metric_objects"], entries)
 
@@ -218,15 +234,6 @@ class Recorder:
     def _restart_training_means(self, totals: Totals) -> None:
         self._fold_ended_steps()
         self._training_means = Means(totals)
-
-    def _add_name(self, name: str) -> None:
-        check_name(name)
-        if len(self._names) >= MAX_NAMES:
-            raise LogError(
-                f"Cannot log {name!r}: a run may use {MAX_NAMES:,} names. "
-                "Keep steps and ids out of names, or log a traincore.Table."
-            )
-        self._names.add(name)
 
     def _take_others(self, scope: Scope, others: dict[str, Any], numbers: dict[str, Value]) -> None:
         for name, value in others.items():

@@ -5,7 +5,8 @@ from typing import Final
 
 from traincore._types.events import Event
 from traincore._values.draft import Draft
-from traincore._values.numbers import resolve
+from traincore._values.means import Entry
+from traincore._values.numbers import resolve, resolve_all
 
 Item = tuple[int, Draft | Event]
 """A draft or event, with the sync point before which it was made. See `channel`."""
@@ -17,8 +18,11 @@ _ENTRIES: Final = 4
 def to_plain(draft: Draft) -> Draft:
     """The draft with plain numbers and no media, to be sent to rank 0."""
     step, epoch, time, phase, entries, _ = draft
-    plain = [({k: resolve(v) for k, v in numbers.items()}, resolve(w)) for numbers, w in entries]
-    return step, epoch, time, phase, list(plain), None
+    plain: list[Entry] = [
+        (resolve_all(numbers), weight if isinstance(weight, str) else resolve(weight))
+        for numbers, weight in entries
+    ]
+    return step, epoch, time, phase, plain, None
 
 
 class RecordMerger:

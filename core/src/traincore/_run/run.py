@@ -31,6 +31,7 @@ from traincore._types.events import Outcome
 from traincore._types.names import is_evaluation
 from traincore._utils.messages import keep_environment_secrets, warn
 from traincore._values.numbers import check_name
+from traincore._values.reductions import Reduce
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -282,12 +283,16 @@ class Run:
 
     # Logging and hooks
 
-    def log(self, values: Mapping[str, object], weight: Any = 1) -> None:
-        """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now."""
+    def log(self, values: Mapping[str, object], weight: Any = 1, reduce: Reduce = "mean") -> None:
+        """Log numbers, one-element tensors, torchmetrics metrics and media, as they are now.
+
+        `reduce` makes one value of a name's numbers over a step, a pass and the ranks: `"mean"`,
+        `"sum"`, `"last"`, `"min"` or `"max"`. Only the mean uses `weight`.
+        """
         loop = self._open_loop
         if loop is None or loop.nesting.has_left_loops:  # otherwise skip the call, for speed
             loop = self._loop()
-        loop.recorder.log(values, weight)
+        loop.recorder.log(values, weight, reduce)
 
     def on(self, event: str, *, every: int = 1) -> Callable[[Function], Function]:
         """Make a function a control hook, as in `@run.on("step_end", every=100)`.

@@ -11,7 +11,7 @@ from traincore._types.errors import LogError
 
 MAX_NAME_LENGTH = 256
 MAX_NAMES = 10_000
-_INT64 = range(-(2**63), 2**63)
+INT64 = range(-(2**63), 2**63)
 
 
 class Deferred:
@@ -31,7 +31,7 @@ class Deferred:
     def get(self) -> float:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return _plain(self._tensor.item())
+        return plain_number(self._tensor.item())
 
 
 Value = float | Deferred
@@ -55,13 +55,13 @@ def take_number(name: str, value: Any) -> Value:
         if value.numel() == 1 and not value.is_complex() and not value.is_meta:
             if hasattr(value, "full_tensor"):  # a DTensor may hold only this rank's share
                 value = value.full_tensor()
-            return _plain(value.item()) if value.is_cpu else Deferred(value)
+            return plain_number(value.item()) if value.is_cpu else Deferred(value)
     elif isinstance(value, np.ndarray | np.generic):
         if value.size == 1 and value.dtype.kind in "biuf":
-            return _plain(value.item())
+            return plain_number(value.item())
     elif isinstance(value, numbers.Real):
         try:
-            return _plain(value)
+            return plain_number(value)
         except OverflowError:
             raise LogError(f"Cannot log {name!r}: it is too large for a float.") from None
     raise LogError(f"Cannot log {name!r}: {_explain(value)}")
@@ -88,10 +88,11 @@ def check_name(name: object, what: str = "A metric's name") -> None:
         raise LogError(f"{what} holds a character that files cannot: {name!r}. Remove it.")
 
 
-def _plain(number: Any) -> float:
-    if type(number) is float:
+def plain_number(number: Any) -> float:
+    """An `int` if the journal can hold it as one, and otherwise a `float`."""
+    if type(number) is float or (type(number) is int and number in INT64):
         return number
-    if isinstance(number, numbers.Integral) and int(number) in _INT64:
+    if isinstance(number, numbers.Integral) and int(number) in INT64:
         return int(number)
     return float(number)
 
