@@ -7,6 +7,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from traincore._compat.optimizers import last_rates
 from traincore._state import entries, optimizers, param_groups, read_back, schedulers
+from traincore._state.skipped import Complete, completed
 from traincore._state.tracking import EntryTracker, details_of
 from traincore._state.views import named_tensors
 from traincore._utils.messages import warn
@@ -26,6 +27,7 @@ class Restoration:
         trackers: Mapping[str, EntryTracker],
         rest: Mapping[str, Any],
         source: object,
+        complete: Complete | None = None,
     ) -> None:
         """`state` and `trackers` are the registry's own mappings, which grow."""
         self.source = source
@@ -35,6 +37,7 @@ class Restoration:
         self._state = state
         self._trackers = trackers
         self._rest = rest
+        self._complete = complete
         self._unclaimed: dict[str, Any] = {}  # saved from `add_state`, and waiting for it again
         self._unmatched: dict[str, Any] = {}  # optimizers whose parameters are not all here yet
         self._restored_options: dict[int, list[dict[str, Any]]] = {}  # by optimizer
@@ -59,6 +62,7 @@ class Restoration:
         self._refuse_unused(list(self._unclaimed))
         while self._at_finish:
             self._at_finish.pop()()
+        self._complete = None  # which holds the checkpoint's files
         self._load_unmatched()
         for name, indices in self._rest.get("functions", {}).items():
             schedulers.drop_repeated_functions(self._state[name], indices)
@@ -68,6 +72,7 @@ class Restoration:
         self._report()
 
     def _restore(self, chosen: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        saved = completed(saved, chosen, self._complete)
         self._find_unmatched(chosen, saved)
         ready = {name: thing for name, thing in chosen.items() if name not in self.postponed}
         self._load(ready, saved)

@@ -57,3 +57,9 @@ class Snapshot:
     release: Callable[[Any], None] | None = field(default=None, compare=False, repr=False)
     """Set on loading by a store that maps its files. It is called with each large tensor or view
     that has been read, so that the store can unmap its pages. The tensor must stay usable."""
+    complete: Callable[[str, Any, Callable[[], Any]], Any] | None = field(
+        default=None, compare=False, repr=False
+    )
+    """Set on loading by a store that skipped tensors, and has put meta tensors in their places.
+    `complete(name, saved, capture)` returns an entry's saved contents with the tensors of
+    `capture()` there, or raises `StateError` if those are not the ones that it skipped."""

@@ -1,7 +1,7 @@
 """Turning a snapshot into a checkpoint's files, and those files back into a snapshot."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +11,14 @@ from typing import Any
 import torch
 import xxhash
 
-from traincore import CheckpointError, Snapshot
+from traincore import CheckpointError, DamagedCheckpointError, Snapshot
 from traincore_checkpoint._decoding import Decoder
 from traincore_checkpoint._directory import CHECKPOINTS_FOLDER
 from traincore_checkpoint._encoding import Encoder
+from traincore_checkpoint._frozen.loading import FrozenReader, ReadTensor
+from traincore_checkpoint._frozen.script import ScriptState
 from traincore_checkpoint._hparams import check_hparams
-from traincore_checkpoint._manifest import MANIFEST_FILE, FileWriters
+from traincore_checkpoint._manifest import MANIFEST_FILE, SHARED_PREFIX, FileWriters
 from traincore_checkpoint._mapped_files import MappedFiles
 from traincore_checkpoint._non_finite import NonFiniteCounts
 from traincore_checkpoint._reading import OpenCheckpoint
@@ -72,6 +74,7 @@ def prepare_files(
     rank: int,
     parameter_addresses: Container[int],
     staging: StagingBuffer | None,
+    take_out_frozen: Callable[[dict[str, TensorFile], dict[str, str | None]], object] | None = None,
 ) -> PendingFiles:
     """Encode this rank's files.
 
@@ -80,6 +83,10 @@ def prepare_files(
     """
     encoder, counts = Encoder(parameter_addresses), NonFiniteCounts()
     files = _encode(snapshot, rank, encoder)
+    if take_out_frozen is not None:
+        entries = {name: entry for entry, name in file_names(snapshot).items()}
+        names = [name for name in (*entries, shard_file(rank)) if name in files]
+        take_out_frozen(files, {name: entries.get(name) for name in names})
     if staging is None:
         writers = {name: partial(write_live, file, counts) for name, file in files.items()}
     else:
@@ -90,7 +97,7 @@ def prepare_files(
     )
 
 
-def load(path: Path, meshes: Sequence[Any] = ()) -> Snapshot:
+def load(path: Path, meshes: Sequence[Any] = (), script: ScriptState | None = None) -> Snapshot:
     """Verify and read a checkpoint. Its tensors stay usable if the files are deleted later."""
     if path.parent.name != CHECKPOINTS_FOLDER and not (path / MANIFEST_FILE).exists():
         raise CheckpointError(
@@ -99,15 +106,17 @@ def load(path: Path, meshes: Sequence[Any] = ()) -> Snapshot:
         )
     with OpenCheckpoint(path) as checkpoint:
         manifest = checkpoint.manifest
-        # With meshes, each rank verifies only the files of shards that it turns out to need.
-        checkpoint.verify(n for n in manifest.files if not (meshes and n.startswith(SHARD_PREFIX)))
+        # Shared files are verified on use. With meshes, so are those of other ranks' shards.
+        on_use = (SHARED_PREFIX, SHARD_PREFIX) if meshes else SHARED_PREFIX
+        checkpoint.verify(name for name in manifest.files if not name.startswith(on_use))
         if INTERNAL_FILE not in manifest.files:
             raise CheckpointError(f"{path} lists no {INTERNAL_FILE}, so it holds no position.")
-        shards = ShardReader(checkpoint, meshes, is_verified=not meshes)
-        decoder, files = Decoder(shards.make_target), MappedFiles()
+        reader = FrozenReader(checkpoint, files := MappedFiles(), script)
+        shards = ShardReader(checkpoint, reader, meshes, is_verified=not meshes)
+        decoder = Decoder(shards.make_target)
 
-        def read_file(name: str) -> Any:
-            return read(checkpoint.readable_path(name), decoder, files, shown_as=path / name)
+        def read_file(name: str, entry: str | None = None) -> Any:
+            return read(path / name, decoder, files, partial(reader.open, name, entry))
 
         snapshot = Snapshot(
             run_id=manifest.run_id,
@@ -116,26 +125,35 @@ def load(path: Path, meshes: Sequence[Any] = ()) -> Snapshot:
             ends_epoch=manifest.ends_epoch,
             metrics=manifest.metrics,
             hparams=manifest.hparams,
-            state={entry: read_file(name) for entry, name in manifest.state.items()},
+            state={entry: read_file(name, entry) for entry, name in manifest.state.items()},
             internal=read_file(INTERNAL_FILE),
             release=files.release if files.has_large_tensors else None,
+            complete=reader.complete if reader.skipped else None,
         )
         shards.fill_targets()
+    if script is not None:
+        script.skipped_before = reader.skipped
     return snapshot
 
 
-def read(path: Path, decoder: Decoder, files: MappedFiles, shown_as: Path | None = None) -> Any:
-    """Decode one verified file."""
+def read(
+    path: Path,
+    decoder: Decoder,
+    files: MappedFiles,
+    open_file: Callable[[], tuple[Any, ReadTensor]] | None = None,
+) -> Any:
+    """Decode one verified file. `open_file` stands in for `files.open(path)`."""
     # A device context slows every call to torch, so it is entered only if the default is not CPU.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     try:
         with on_cpu:
-            return decoder.decode(*files.open(path))
+            return decoder.decode(*(open_file() if open_file else files.open(path)))
+    except DamagedCheckpointError:  # in a shared file
+        raise
     except Exception as error:
         # The checksum was right, so this is not damage. Trying an older checkpoint would hide it.
         raise CheckpointError(
-            f"{shown_as or path} is whole but cannot be read: {error}. "
-            "It may need a newer torch or plugin."
+            f"{path} is whole but cannot be read: {error}. It may need a newer torch or plugin."
         ) from error
 
 

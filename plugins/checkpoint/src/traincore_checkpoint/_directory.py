@@ -87,6 +87,11 @@ class CheckpointDirectory:
         names = set(self._names())
         return [manifest for manifest in manifests if manifest.name in names]
 
+    def newest_file(self, file: str) -> Path | None:
+        """The file of this name in the newest checkpoint that has one."""
+        names = (name for name in sorted(self._names(), reverse=True) if position_of(name))
+        return next((path for name in names if (path := self.path / name / file).is_file()), None)
+
     def describe(self, listing: Listing) -> list[Checkpoint]:
         """The checkpoints, ranked and explained by the policy of the newest."""
         manifests = [manifest for manifest in listing.values() if manifest]
@@ -124,13 +129,19 @@ class CheckpointDirectory:
 
     def write_partial(self, name: str, writers: FileWriters) -> dict[str, FileChecksum]:
         """Write files of a checkpoint that is not committed yet. Any rank may call this."""
+        with self.partial(name) as partial:
+            return {file: write(partial / file) for file, write in writers.items()}
+
+    @contextmanager
+    def partial(self, name: str) -> Iterator[Path]:
+        """The folder for those files. An `OSError` inside becomes a `CheckpointError`."""
         partial = self._partial_path(name)
         with _as_checkpoint_error(f"Cannot save the checkpoint {self.path / name}"):
             if not self.path.is_dir():
                 self.path.mkdir(exist_ok=True)
                 traincore.sync_folder(self.run_folder)
             partial.mkdir(exist_ok=True)
-            return {file: write(partial / file) for file, write in writers.items()}
+            yield partial
 
     def commit(
         self,

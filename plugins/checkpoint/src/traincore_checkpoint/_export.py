@@ -14,12 +14,15 @@ from traincore_checkpoint._subclasses import UnimportedTensor
 
 def export(checkpoint: Path, entry: str, output: Path) -> list[str]:
     """Write the entry, and return the names of all that the checkpoint has."""
-    state = contents.load(checkpoint).state
+    snapshot = contents.load(checkpoint)
+    state = dict(snapshot.state)
     if entry not in state:
         raise ConfigError(
             f"{checkpoint} has no entry {entry!r}. "
             f"Choose with --entry among: {', '.join(state) or 'nothing'}."
         )
+    if snapshot.complete is not None:
+        state[entry] = _without_skipped(state[entry], entry)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with replace_atomically(output) as partial:
@@ -30,6 +33,32 @@ def export(checkpoint: Path, entry: str, output: Path) -> list[str]:
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from error
     return list(state)
+
+
+def _without_skipped(weights: Any, entry: str) -> Any:
+    skipped: list[object] = []
+
+    def visit(value: Any) -> Any:
+        if type(value) is torch.Tensor and value.is_meta:
+            skipped.append(value)
+            return None
+        if type(value) in (list, tuple):
+            return type(value)(map(visit, value))
+        for key, item in list(value.items()) if isinstance(value, dict) else ():
+            value[key] = visit(item)
+            if value[key] is None and item is not None:
+                del value[key]
+        return value
+
+    weights = visit(weights)
+    if skipped and (weights is None or (isinstance(weights, dict) and not weights)):
+        raise ConfigError(f'state[{entry!r}] is all frozen, and frozen="skip" stored none of it.')
+    if skipped:
+        warn(
+            f'the file lacks the {len(skipped)} frozen tensors that frozen="skip" did not store. '
+            "Build the model as the script does, and load the file with strict=False."
+        )
+    return weights
 
 
 def _without_unimported(tree: Any) -> Any:

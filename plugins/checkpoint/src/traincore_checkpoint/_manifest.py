@@ -16,10 +16,12 @@ from traincore_checkpoint._retention import EarlierRules, PermanentRule, Retenti
 
 MANIFEST_FILE = "manifest.json"
 FORMAT_VERSION = 2
-FEATURES = frozenset({"tensor-subclasses"})
+FEATURES = frozenset({"shared-tensors", "skipped-tensors", "tensor-subclasses"})
 """What a checkpoint may hold that format 1 cannot. One that holds none is written as format 1."""
 MAX_SIZE = 16 << 20
 MAX_NESTING = 64
+SHARED_PREFIX = "traincore.frozen-"
+"""Starts the name of each file that several checkpoints have in common."""
 SUMMARY_PREFIX = b'{\n "summary": '
 _BULKY = 16 << 10  # bytes, besides the list of files
 _BYTES_PER_FILE = 100
@@ -76,6 +78,10 @@ class Manifest:
     @cached_property
     def size(self) -> int:
         return self.stored_size + sum(file.size for file in self.files.values())
+
+    @property
+    def shared_files(self) -> dict[str, FileChecksum]:
+        return {name: file for name, file in self.files.items() if name.startswith(SHARED_PREFIX)}
 
     @property
     def is_summary(self) -> bool:

@@ -39,7 +39,9 @@ class NonFiniteCounts:
     infinities: Counter[str] = field(default_factory=Counter)
 
     def scan(self, entry: str, dtype: torch.dtype, data: memoryview) -> None:
-        nans, infinities = count_non_finite(dtype, data)
+        self.add_counted(entry, *count_non_finite(dtype, data))
+
+    def add_counted(self, entry: str, nans: int, infinities: int) -> None:
         self.nans[entry] += nans
         self.infinities[entry] += infinities
 

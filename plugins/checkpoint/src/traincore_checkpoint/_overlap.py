@@ -6,7 +6,8 @@ moves. A tensor that could be written without torch's knowledge is not accepted.
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Self
 
@@ -18,6 +19,11 @@ from traincore import CheckpointError
 from traincore_checkpoint._compat_storage import WriteHook, identity
 from traincore_checkpoint._overlap_cuda import Copies, DeviceCopier
 
+_WORTH_A_HOOK = 128 << 10  # bytes
+
+Reader = tuple[torch.Tensor, Callable[[], None]]
+"""A tensor on the CPU, and a function that reads its memory without calling torch."""
+
 
 class OverlappedCopy:
     """For each save: `add` tensors and `start` on the training thread, and `finish` on another."""
@@ -26,6 +32,7 @@ class OverlappedCopy:
         self._hook = hook
         self._added: dict[int, Copies] = {}
         self._on_host: list[_HostCopy] = []
+        self._reading: list[_HostCopy] = []
         self._devices: dict[torch.device, DeviceCopier] = {}
 
     @classmethod
@@ -41,19 +48,31 @@ class OverlappedCopy:
 
     def add(self, target: torch.Tensor, source: torch.Tensor) -> bool:
         """Take on a copy, or return False if the caller must make it now."""
-        storage = source.untyped_storage()
-        # Memory that came from NumPy or a file, or that NumPy has a view of, cannot be resized.
-        if not storage.resizable() or source.is_neg() or source.is_conj():
+        if not _can_be_guarded(source):
             return False
-        if not source.is_cuda and (not source.is_cpu or storage.is_shared()):
-            return False
-        self._added.setdefault(identity(storage), []).append((target, source))
+        self._added.setdefault(identity(source.untyped_storage()), []).append((target, source))
         return True
+
+    def can_read_later(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu and tensor.nbytes >= _WORTH_A_HOOK and _can_be_guarded(tensor)
+
+    def start_reading(self, readers: Sequence[Reader]) -> None:
+        """Call each function before its tensor is next written, or else in `finish`."""
+        by_storage: dict[int, list[Reader]] = {}
+        for reader in readers:
+            by_storage.setdefault(identity(reader[0].untyped_storage()), []).append(reader)
+        self._reading = [_HostCopy(self._hook, each) for each in by_storage.values()]
+        for each in self._reading:
+            each.guard()
 
     def start(self, gpus: Iterable[torch.device]) -> None:
         """`gpus` have been asked for other copies, for which `finish` is to wait too."""
         by_storage, self._added = self._added.values(), {}
-        self._on_host = [_HostCopy(self._hook, each) for each in by_storage if each[0][1].is_cpu]
+        self._on_host = [
+            _HostCopy(self._hook, [_copier(*copy) for copy in each])
+            for each in by_storage
+            if each[0][1].is_cpu
+        ]
         for gpu in gpus:
             if gpu not in self._devices:
                 self._devices[gpu] = DeviceCopier(self._hook, gpu)
@@ -63,7 +82,7 @@ class OverlappedCopy:
 
     def finish(self) -> float:
         """Complete every copy. Returns the seconds that early writes spent waiting."""
-        on_host, self._on_host = self._on_host, []
+        on_host, self._on_host, self._reading = [*self._on_host, *self._reading], [], []
         for copy in on_host:
             copy.run()
         for device in self._devices.values():
@@ -77,16 +96,15 @@ class OverlappedCopy:
 
 
 class _HostCopy:
-    """The copies from one CPU storage. A writer that comes first makes them itself."""
+    """The copies and other reads of one CPU storage. A writer that comes first does them."""
 
-    def __init__(self, hook: WriteHook, copies: Copies) -> None:
+    def __init__(self, hook: WriteHook, readers: Sequence[Reader]) -> None:
         self.waited = 0.0
         self.is_torn = False
         self._hook = hook
-        self._storage = copies[0][1].untyped_storage()
-        # The arrays are read without torch, which would call the hook, and start a pool of threads.
-        self._arrays = [(_raw(target), _raw(source)) for target, source in copies]
-        self._memory = hook.hold_memory(copies[0][1])
+        self._storage = readers[0][0].untyped_storage()
+        self._reads = [read for _, read in readers]
+        self._memory = hook.hold_memory(readers[0][0])
         self._lock = threading.Lock()
 
     def guard(self) -> None:
@@ -104,15 +122,32 @@ class _HostCopy:
             self.waited += time.perf_counter() - started
 
     def _finish(self) -> None:
-        if self._arrays:
+        if self._reads:
             self._copy()
             # torch goes on with its write if an exception, such as Ctrl-C's, ends the hook.
             self.is_torn = not self._hook.clear(self._storage)
 
     def _copy(self) -> None:
-        for target, source in self._arrays:
-            np.copyto(np.asarray(target), np.asarray(source))
-        self._arrays, self._memory = [], None
+        for read in self._reads:
+            read()
+        self._reads, self._memory = [], None
+
+
+def _can_be_guarded(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    # Memory that came from NumPy or a file, or that NumPy has a view of, cannot be resized.
+    if not storage.resizable() or tensor.is_neg() or tensor.is_conj():
+        return False
+    return tensor.is_cuda or (tensor.is_cpu and not storage.is_shared())
+
+
+def _copier(target: torch.Tensor, source: torch.Tensor) -> Reader:
+    # The arrays are read without torch, which would call the hook, and start a pool of threads.
+    return source, partial(_copy_array, _raw(target), _raw(source))
+
+
+def _copy_array(target: SimpleNamespace, source: SimpleNamespace) -> None:
+    np.copyto(np.asarray(target), np.asarray(source))
 
 
 def _raw(tensor: torch.Tensor) -> SimpleNamespace:

@@ -5,6 +5,7 @@ options of earlier starts go on protecting those among the steps that they had r
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -209,10 +210,15 @@ def _fit_budget(
     reasons: dict[str, list[str]], oldest_first: Sequence[Candidate], max_bytes: int
 ) -> None:
     kept = [each for each in oldest_first if each.name in reasons]
+    # A file that checkpoints share takes its room once, and frees it with the last of them.
+    shared = {each.name: getattr(each, "shared_files", {}).items() for each in kept}
+    links = Counter(file for files in shared.values() for file in files)
     excess = sum(each.size for each in kept) - max_bytes
+    excess -= sum(checksum.size * (count - 1) for (_, checksum), count in links.items())
     for each in kept:
         if excess > 0 and _YIELDING_TO_BUDGET.issuperset(reasons[each.name]):
-            excess -= each.size
+            links.subtract(shared[each.name])
+            excess -= each.size - sum(file[1].size for file in shared[each.name] if links[file])
             del reasons[each.name]
 
 

@@ -5,17 +5,16 @@ shards it needs on any number of ranks. Its file format is not used, because tha
 metadata and no checksums. It is slow to import, so it is imported on use.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import safetensors
 import torch
 
-from traincore import CheckpointError
+from traincore import CheckpointError, DamagedCheckpointError
 from traincore_checkpoint._compat import local_tensor, make_placement
+from traincore_checkpoint._frozen.loading import FrozenReader
 from traincore_checkpoint._reading import OpenCheckpoint
-from traincore_checkpoint._tensor_file import TREE_KEY, TensorFile
+from traincore_checkpoint._tensor_file import TensorFile
 
 SHARD_PREFIX = "traincore.shards-"
 
@@ -56,10 +55,16 @@ class ShardReader:
     """Makes an empty tensor for each sharded one during decoding, and fills them all afterwards."""
 
     def __init__(
-        self, checkpoint: OpenCheckpoint, meshes: Sequence[Any], *, is_verified: bool
+        self,
+        checkpoint: OpenCheckpoint,
+        reader: FrozenReader,
+        meshes: Sequence[Any],
+        *,
+        is_verified: bool,
     ) -> None:
         self._checkpoint = checkpoint
         self._files = [name for name in checkpoint.manifest.files if name.startswith(SHARD_PREFIX)]
+        self._reader = reader
         self._meshes = meshes
         self._is_verified = is_verified
         self._targets: dict[str, torch.Tensor] = {}
@@ -92,6 +97,8 @@ class ShardReader:
             try:
                 if self._fill_from(names):
                     return
+            except DamagedCheckpointError:
+                raise
             except Exception as error:
                 raise CheckpointError(
                     f"The shards in {self._checkpoint.path} cannot be read: {error}."
@@ -131,6 +138,7 @@ class ShardReader:
     def _shards_in(self, names: list[str]) -> Iterator[tuple[str, Any, torch.Tensor]]:
         """The tensors are mapped, so only the pieces that are copied are read."""
         for name in names:
-            with safetensors.safe_open(self._checkpoint.readable_path(name), "pt") as file:
-                for stored, (key, offsets) in json.loads(file.metadata()[TREE_KEY]).items():
-                    yield key, torch.Size(offsets), file.get_tensor(stored)
+            rank = int(name.removeprefix(SHARD_PREFIX).partition(".")[0])
+            tree, read_tensor = self._reader.open(name, rank=rank)
+            for stored, (key, offsets) in tree.items():
+                yield key, torch.Size(offsets), read_tensor(stored)

@@ -170,14 +170,17 @@ def write_live(file: TensorFile, non_finite: NonFiniteCounts, path: Path) -> Fil
     return write_file(path, parts())
 
 
-def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> FileChecksum:
+def write_file(
+    path: Path, parts: Iterable[bytes | memoryview], *, sync: bool = True
+) -> FileChecksum:
     digest, size = xxhash.xxh3_64(), 0
     with path.open("xb", buffering=0) as file:
         for part in parts:
             digest.update(part)
             _write_all(file.fileno(), memoryview(part))
             size += len(part)
-        os.fsync(file.fileno())
+        if sync:
+            os.fsync(file.fileno())
     return FileChecksum(size, digest.hexdigest())
 
 

@@ -4,6 +4,8 @@ A checkpoint appears when its manifest is written, and disappears when its manif
 
 An object store cannot rename a folder, so a restart moves nothing. The checkpoints that follow it
 go to a new folder, and the earlier folders are neither read nor changed again.
+
+Nor has it hard links, so the files that checkpoints share lie in a folder beside them.
 """
 
 import re
@@ -12,7 +14,13 @@ from pathlib import Path
 
 from traincore import DamagedCheckpointError
 from traincore_checkpoint._directory import CHECKPOINTS_FOLDER, position_of
-from traincore_checkpoint._manifest import MANIFEST_FILE, MAX_SIZE, Manifest, parse_manifest
+from traincore_checkpoint._manifest import (
+    MANIFEST_FILE,
+    MAX_SIZE,
+    FileChecksum,
+    Manifest,
+    parse_manifest,
+)
 from traincore_checkpoint._mirror import blocks
 from traincore_checkpoint._mirror.blocks import HistoryBlock
 from traincore_checkpoint._mirror.driver import Driver, MissingFileError
@@ -25,6 +33,7 @@ from traincore_checkpoint._mirror.identity import (
 from traincore_checkpoint._retention import Retention
 
 BLOCKS_FOLDER = "history-blocks"
+SHARED_FOLDER = "shared"
 _FOLDER_AFTER_RESTART = re.compile(r"checkpoints-from-attempt-(\d{4,18})")
 
 
@@ -36,6 +45,14 @@ def reasons_to_keep(by_name: Mapping[str, Manifest]) -> dict[str, list[str]]:
     """Why each checkpoint stays under the policy of the newest, by name."""
     manifests = [by_name[name] for name in oldest_first(by_name)]
     return Retention.of(manifests).reasons_to_keep(manifests)
+
+
+def _shared_name(file: FileChecksum) -> str:
+    return re.sub(r"\W", "", f"{file.xxh3_64}_{file.size}") + ".safetensors"
+
+
+def _shared_names(manifest: Manifest) -> set[str]:
+    return set(map(_shared_name, manifest.shared_files.values()))
 
 
 class MirrorContents:
@@ -55,6 +72,9 @@ class MirrorContents:
         self.unfinished: set[str] = set()
         """The checkpoints that have files but no manifest."""
         self._bad_checksums: dict[str, str] = {}  # a download finds these; a listing cannot
+        self.lacking_shared: dict[str, Manifest] = {}
+        """Those of `damaged` whose own files are there, but not all of their shared ones."""
+        self._shared: dict[str, int] = {}  # each shared file's size, or -1 if it is known to be bad
         self._last_restart = 0
         self._driver = driver
 
@@ -69,6 +89,7 @@ class MirrorContents:
         if attempt > self._last_restart:
             self._last_restart = attempt
             self.whole, self.damaged, self.unfinished, self._bad_checksums = {}, {}, set(), {}
+            self.lacking_shared, self._shared = {}, {}
 
     def refresh(self) -> None:
         """List the mirror. It reads `run.json` last, because another machine may still write."""
@@ -80,10 +101,13 @@ class MirrorContents:
         for match in filter(None, map(_FOLDER_AFTER_RESTART.fullmatch, names)):
             self.note_restart(int(match[1]))
         folders: dict[str, dict[str, int]] = {}
+        shared = {}
         for path, size in self._sizes_if_listed(self.folder, names).items():
             name, _, file = path.partition("/")
             if file and position_of(name):
                 folders.setdefault(name, {})[file] = size
+            elif file and name == SHARED_FOLDER:
+                shared[file] = -1 if self._shared.get(file) == -1 else size
         whole, damaged = {}, {}
         for name in reversed(oldest_first(folders)):  # a later monitor ranks older ones too
             sizes = folders[name]
@@ -105,7 +129,8 @@ class MirrorContents:
                 "Empty it, or give the mirror a place of its own."
             )
         self.run_file, self.identity, self.blocks = run_file, identity, found
-        self.whole, self.damaged = whole, damaged
+        self.whole, self.damaged, self.lacking_shared, self._shared = whole, damaged, {}, shared
+        self._check_shared()
         self.unfinished = {name for name, sizes in folders.items() if MANIFEST_FILE not in sizes}
         self.note_restart(identity.last_restart)  # a restart that has uploaded no checkpoint yet
 
@@ -131,32 +156,72 @@ class MirrorContents:
         path = f"{self.folder}/{name}/{MANIFEST_FILE}"
         return parse_manifest(self._driver.read(path), f"{self.url}/{path}")
 
+    def url_of(self, manifest: Manifest, file: str) -> str:
+        return f"{self.url}/{self._path(manifest, file)}"
+
     def download(self, manifest: Manifest, file: str, target: Path) -> None:
-        self._driver.download(
-            f"{self.folder}/{manifest.name}/{file}", target, manifest.files[file].size
-        )
+        self._driver.download(self._path(manifest, file), target, manifest.files[file].size)
+
+    def has_shared(self, file: FileChecksum) -> bool:
+        return self._shared.get(_shared_name(file)) == file.size
+
+    def files_to_upload(self, manifest: Manifest) -> list[str]:
+        there = {name for name, file in manifest.shared_files.items() if self.has_shared(file)}
+        return [name for name in manifest.files if name not in there]
 
     def mark_damaged(self, name: str, damage: str) -> None:
-        del self.whole[name]
+        self.whole.pop(name, None)
+        self.lacking_shared.pop(name, None)
         self.damaged[name] = self._bad_checksums[name] = damage
+
+    def mark_shared_damaged(self, file: FileChecksum) -> None:
+        self._shared[_shared_name(file)] = -1
+        self._check_shared()
 
     def add(self, manifest: Manifest, source: Path) -> None:
         if manifest.name in self.damaged:
             self.delete(manifest.name)
-        folder = f"{self.folder}/{manifest.name}"
-        for file, expected in manifest.files.items():
-            self._driver.upload(source / file, f"{folder}/{file}", expected.size)
-        self._driver.write(f"{folder}/{MANIFEST_FILE}", (source / MANIFEST_FILE).read_bytes())
+        for file in self.files_to_upload(manifest):
+            expected = manifest.files[file]
+            self._driver.upload(source / file, self._path(manifest, file), expected.size)
+            if file in manifest.shared_files:
+                self._shared[_shared_name(expected)] = expected.size
+        self._driver.write(
+            self._path(manifest, MANIFEST_FILE), (source / MANIFEST_FILE).read_bytes()
+        )
         self.whole[manifest.name] = manifest
+        self._check_shared()
+
+    def delete_unused_shared(self) -> None:
+        manifests = *self.whole.values(), *self.lacking_shared.values()
+        for name in self._shared.keys() - {name for m in manifests for name in _shared_names(m)}:
+            self._driver.delete(f"{self.folder}/{SHARED_FOLDER}/{name}")
+            del self._shared[name]
 
     def delete(self, name: str) -> None:
         folder = f"{self.folder}/{name}"
         self._driver.delete(f"{folder}/{MANIFEST_FILE}")
-        for known in (self.whole, self.damaged, self._bad_checksums):
+        for known in (self.whole, self.damaged, self.lacking_shared, self._bad_checksums):
             known.pop(name, None)
         for file in self._driver.sizes(folder):
             self._driver.delete(f"{folder}/{file}")
         self.unfinished.discard(name)
+
+    def _path(self, manifest: Manifest, file: str) -> str:
+        if shared := manifest.shared_files.get(file):
+            return f"{self.folder}/{SHARED_FOLDER}/{_shared_name(shared)}"
+        return f"{self.folder}/{manifest.name}/{file}"
+
+    def _check_shared(self) -> None:
+        """A checkpoint is whole exactly while the mirror has all of its shared files."""
+        for name, manifest in (self.whole | self.lacking_shared).items():
+            lost = [n for n, file in manifest.shared_files.items() if not self.has_shared(file)]
+            if lost and name in self.whole:
+                self.lacking_shared[name] = self.whole.pop(name)
+                self.damaged[name] = f"{self.url_of(manifest, lost[0])} is missing or damaged."
+            elif not lost and name in self.lacking_shared:
+                self.whole[name] = self.lacking_shared.pop(name)
+                del self.damaged[name]
 
     def _sizes_if_listed(self, folder: str, names: list[str]) -> dict[str, int]:
         return self._driver.sizes(folder) if folder in names else {}
@@ -169,6 +234,6 @@ class MirrorContents:
             raise DamagedCheckpointError(f"{folder}/{MANIFEST_FILE} is damaged: it is far too big.")
         manifest = self.read_manifest(name)
         for file, expected in manifest.files.items():
-            if sizes.get(file) != expected.size:
+            if sizes.get(file) != expected.size and file not in manifest.shared_files:
                 raise DamagedCheckpointError(f"{folder}/{file} is missing, or has the wrong size.")
         return manifest

@@ -1,16 +1,17 @@
 """Updating a run's folder from its mirror. A kill at any point loses nothing."""
 
-import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import traincore
 from traincore import CheckpointError, DamagedCheckpointError
 from traincore_checkpoint._directory import CheckpointDirectory
+from traincore_checkpoint._frozen.links import link_into_checkpoints, link_or_copy, sync_file
 from traincore_checkpoint._manifest import FileChecksum, Manifest
 from traincore_checkpoint._mirror import blocks
 from traincore_checkpoint._mirror.contents import MirrorContents, oldest_first, reasons_to_keep
-from traincore_checkpoint._mirror.driver import DriverError
+from traincore_checkpoint._mirror.driver import DriverError, MissingFileError
 from traincore_checkpoint._mirror.identity import (
     RUN_FILE,
     MirrorConflictError,
@@ -66,6 +67,10 @@ def _download_newest(remote: MirrorContents, directory: CheckpointDirectory) -> 
         if name in remote.damaged:
             damage.append(remote.damaged[name])
     else:
+        # The resume may find a shared file's tensors in the script. It says so if it does not.
+        for name in reversed(oldest_first(remote.lacking_shared)):
+            if _download_checkpoint(remote, directory, remote.lacking_shared[name], lenient=True):
+                return
         raise DamagedCheckpointError(
             f"Neither {directory.run_folder} nor its mirror has a whole checkpoint:\n  "
             + "\n  ".join(damage)
@@ -85,14 +90,23 @@ def _download_best_and_finite(remote: MirrorContents, directory: CheckpointDirec
     both = remote.whole | local
     for name, reasons in reasons_to_keep(both).items():
         is_needed = name not in local and not {"best", "finite", "unchecked"}.isdisjoint(reasons)
-        if is_needed and not _download_checkpoint(remote, directory, both[name]):
+        if is_needed and not (
+            name in remote.whole and _download_checkpoint(remote, directory, both[name])
+        ):
             traincore.warn(f"{remote.damaged[name]} The run goes on without that checkpoint.")
 
 
 def _download_checkpoint(
-    remote: MirrorContents, directory: CheckpointDirectory, manifest: Manifest
+    remote: MirrorContents,
+    directory: CheckpointDirectory,
+    manifest: Manifest,
+    *,
+    lenient: bool = False,
 ) -> bool:
-    """Download a checkpoint. Returns False if the mirror's copy is damaged."""
+    """Download a checkpoint. Returns False if the mirror's copy is damaged.
+
+    With `lenient`, a shared file that is damaged is taken as it is.
+    """
     final = directory.path / manifest.name
 
     def set_aside_local_copy(_: object) -> Manifest:
@@ -102,12 +116,41 @@ def _download_checkpoint(
         return whole
 
     writers = {file: partial(_download_file, remote, manifest, file) for file in manifest.files}
+    for file in manifest.shared_files:
+        writers[file] = partial(_get_shared_file, remote, directory, manifest, lenient)
     try:
         directory.commit(manifest.name, writers, set_aside_local_copy)
     except DamagedCheckpointError as error:
-        remote.mark_damaged(manifest.name, str(error))
+        if lenient or manifest.name not in remote.lacking_shared:
+            remote.mark_damaged(manifest.name, str(error))
         return False
     return True
+
+
+def _get_shared_file(
+    remote: MirrorContents,
+    directory: CheckpointDirectory,
+    manifest: Manifest,
+    lenient: bool,
+    path: Path,
+) -> FileChecksum:
+    """Link to the folder's own copy if that is whole, and else download it."""
+    expected = manifest.files[path.name]
+    if (source := directory.newest_file(path.name)) is not None:
+        with suppress(DamagedCheckpointError):
+            verify_file(source, expected)
+            link_or_copy(source, path)
+            return expected
+    try:
+        _download_file(remote, manifest, path.name, path)
+    except (DamagedCheckpointError, MissingFileError) as error:
+        remote.mark_shared_damaged(expected)
+        if not lenient:
+            raise DamagedCheckpointError(str(error)) from None
+        path.touch()
+    else:
+        link_into_checkpoints(directory, path, expected)
+    return expected
 
 
 def _download_file(
@@ -115,13 +158,12 @@ def _download_file(
 ) -> FileChecksum:
     path.parent.mkdir(exist_ok=True)
     remote.download(manifest, file, path)
-    with path.open("rb") as written:
-        os.fsync(written.fileno())
+    sync_file(path)
     traincore.sync_folder(path.parent)
     try:
         verify_file(path, manifest.files[file])
     except DamagedCheckpointError:
-        source = f"{remote.url}/{remote.folder}/{manifest.name}/{file}"
+        source = remote.url_of(manifest, file)
         raise DamagedCheckpointError(f"{source} is damaged: its checksum is wrong.") from None
     return manifest.files[file]
 

@@ -1,15 +1,15 @@
 """Updating the mirror from a run's folder, while the run adds and deletes checkpoints."""
 
-import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import traincore
 from traincore import DamagedCheckpointError
 from traincore_checkpoint._directory import CheckpointDirectory
+from traincore_checkpoint._frozen.links import link_or_copy
 from traincore_checkpoint._manifest import MANIFEST_FILE, Manifest
 from traincore_checkpoint._mirror import blocks
 from traincore_checkpoint._mirror.contents import MirrorContents, oldest_first, reasons_to_keep
@@ -90,10 +90,11 @@ class Uploader:
         return True
 
     def _upload_checkpoint(self, manifest: Manifest) -> None:
-        with _linked_copy(self._directory, manifest) as folder:
+        files = self._remote.files_to_upload(manifest)
+        with _linked_copy(self._directory, manifest, files) as folder:
             # A damaged checkpoint must not cause a whole one to be rotated out of the mirror.
-            for file, expected in manifest.files.items():
-                verify_file(folder / file, expected)
+            for file in files:
+                verify_file(folder / file, manifest.files[file])
             self._upload_history()
             self._remote.add(manifest, folder)
 
@@ -105,6 +106,7 @@ class Uploader:
         """Apply retention to the mirror's whole checkpoints only, so that its newest stays."""
         for name in oldest_first(self._remote.whole.keys() - reasons_to_keep(self._remote.whole)):
             self._remote.delete(name)
+        self._remote.delete_unused_shared()
 
     def _missing_checkpoints(self, local: Mapping[str, Manifest]) -> dict[str, list[str]]:
         """What the mirror lacks and would keep, newest first, each with its reasons."""
@@ -120,18 +122,15 @@ class Uploader:
 
 
 @contextmanager
-def _linked_copy(directory: CheckpointDirectory, manifest: Manifest) -> Iterator[Path]:
+def _linked_copy(
+    directory: CheckpointDirectory, manifest: Manifest, files: Iterable[str]
+) -> Iterator[Path]:
     """Hard links to a checkpoint's files, so that rotation cannot cut a slow upload short."""
     # The name marks it as unfinished, so that the next start clears it after a kill.
     copy = Path(tempfile.mkdtemp(".uploading", f".{manifest.name}.", directory.path))
     try:
-        for file in (MANIFEST_FILE, *manifest.files):
-            source, link = directory.path / manifest.name / file, copy / file
-            link.parent.mkdir(exist_ok=True)
-            try:
-                os.link(source, link)
-            except OSError:  # not every filesystem has hard links
-                shutil.copyfile(source, link)
+        for file in (MANIFEST_FILE, *files):
+            link_or_copy(directory.path / manifest.name / file, copy / file)
         yield copy
     finally:
         shutil.rmtree(copy, ignore_errors=True)
