@@ -92,7 +92,7 @@ class StateRegistry:
         """Restore a checkpoint, except what `finish_restore` sets at its position."""
         self._saved, self._release = snapshot.state, snapshot.release
         rest = snapshot.internal["kept"]
-        self._restoration = Restoration(self.state, self._trackers, rest, source)
+        self._restoration = Restoration(self.state, self._trackers, rest, source, snapshot.complete)
         self._is_restoring = True
         with releasing(self._release):
             self._restoration.start(snapshot.state)

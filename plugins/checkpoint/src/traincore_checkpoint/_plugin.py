@@ -21,6 +21,9 @@ from traincore import (
 )
 from traincore_checkpoint import _contents as contents
 from traincore_checkpoint._directory import CheckpointDirectory
+from traincore_checkpoint._frozen.hint import FrozenHint
+from traincore_checkpoint._frozen.saving import FrozenSaver
+from traincore_checkpoint._frozen.script import ScriptState
 from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._overhead import OverheadBudget
 from traincore_checkpoint._overlap import OverlappedCopy
@@ -56,6 +59,9 @@ class Checkpoints:
     )
     background: bool = option(True, help="Write from a copy while training goes on.")
     overlap: bool = option(False, help="Make that copy during the next step.")
+    frozen: Literal["copy", "share", "skip"] = option(
+        "copy", help="Store frozen tensors in each checkpoint, once for the run, or not at all."
+    )
     mirror: str | None = option(None, help="An fsspec URL, such as s3://bucket/run, to copy to.")
 
     def __post_init__(self) -> None:
@@ -64,8 +70,11 @@ class Checkpoints:
         self._mirror_damage: DamagedCheckpointError | None = None
         self._state: Mapping[str, Any] = {}
         self._directory: CheckpointDirectory | None = None
+        self._script: ScriptState | None = None
+        self._hint: FrozenHint | None = None
 
     def validate(self) -> None:
+        self._script = ScriptState(skips=self.frozen == "skip")
         self._mirror = None if self.mirror is None else Mirror(self.mirror, self.monitor)
         if self.max_overhead is not None and not 0 < self.max_overhead < 1:
             raise ConfigError(
@@ -107,7 +116,7 @@ class Checkpoints:
 
     @hookimpl
     def load_checkpoint(self, path: Path, meshes: Sequence[Any]) -> Snapshot:
-        return contents.load(path, meshes)
+        return contents.load(path, meshes, self._script)
 
     @hookimpl
     def check_snapshot(self, snapshot: Snapshot) -> None:
@@ -120,12 +129,7 @@ class Checkpoints:
 
     @hookimpl
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
-        self._store = CheckpointStore(
-            self._directory_of(folder),
-            self._policy(),
-            staging=self._new_staging(rank=0),
-            mirror=self._mirror,
-        )
+        self._store = self._new_store(folder, rank=0)
         self._store.open(damaged)
         self._schedule = self._new_schedule()
         self._read_best_scores()
@@ -158,13 +162,12 @@ class Checkpoints:
     def on_run_start(self, run: Run) -> None:
         self._state = run.state
         if run.rank:  # other ranks write only shards, and leave the clock and the scores to rank 0
-            self._store = CheckpointStore(
-                self._directory_of(run.folder),
-                self._policy(),
-                staging=self._new_staging(run.rank),
-                mirror=None,
-            )
+            self._store = self._new_store(run.folder, run.rank)
             self._schedule = replace(self._new_schedule(), every_seconds=None, budget=None)
+        assert self._script is not None
+        self._script.note_start()
+        if self.frozen == "copy" and not run.rank and not self._store.kept:
+            self._hint = FrozenHint(run.state)
         self._monitor = None if run.rank else self.monitor
         self._epoch_began_at = run.step
         self._score_before_hooks: float | None = None
@@ -202,6 +205,9 @@ class Checkpoints:
 
     @hookimpl
     def on_checkpoint_saved(self, checkpoint: Checkpoint) -> None:
+        if self._hint is not None:
+            self._hint.give(self._state, self._store.kept[-1].size)
+            self._hint = None
         if self._schedule.budget is not None:
             self._schedule.budget.note_committed(checkpoint.cost or 0)
         if checkpoint.rank is None and checkpoint.step in self._schedule.best_scores:
@@ -233,9 +239,18 @@ class Checkpoints:
             **{field.name: getattr(self, field.name) for field in fields(RetentionPolicy)}
         )
 
-    def _new_staging(self, rank: int) -> StagingBuffer | None:
+    def _new_store(self, folder: Path, rank: int) -> CheckpointStore:
+        assert self._script is not None
+        directory = self._directory_of(folder)
         overlap = OverlappedCopy.if_supported(warn=not rank) if self.overlap else None
-        return StagingBuffer(overlap) if self.background else None
+        frozen = FrozenSaver(directory, self._script, rank, overlap)
+        return CheckpointStore(
+            directory,
+            self._policy(),
+            staging=StagingBuffer(overlap) if self.background else None,
+            frozen=None if self.frozen == "copy" else frozen,
+            mirror=None if rank else self._mirror,
+        )
 
     def _new_schedule(self) -> SaveSchedule:
         epochs, seconds, budget = self.every_epochs, self.every_seconds, None

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import traincore
@@ -14,6 +15,7 @@ from traincore_checkpoint._background import start_thread
 from traincore_checkpoint._contents import PendingFiles
 from traincore_checkpoint._directory import CheckpointDirectory, base_name
 from traincore_checkpoint._divergence import describe_divergence, scan_unchecked, with_verdict
+from traincore_checkpoint._frozen.saving import FrozenSaver
 from traincore_checkpoint._manifest import FileChecksum, Manifest
 from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._non_finite import NonFiniteCounts
@@ -45,6 +47,7 @@ class CheckpointStore:
         policy: RetentionPolicy,
         *,
         staging: StagingBuffer | None,
+        frozen: FrozenSaver | None,
         mirror: Mirror | None,
     ) -> None:
         self.kept: list[Manifest] = []
@@ -53,6 +56,7 @@ class CheckpointStore:
         self._policy = policy
         self._mirror = mirror
         self._staging = staging
+        self._frozen = frozen
         self._thread: threading.Thread | None = None
         self._next_cost: SaveCost | None = None
         self._last_restart = 0
@@ -80,7 +84,7 @@ class CheckpointStore:
             self._mirror.start(directory.run_folder, self._last_restart)
 
     def preallocate(self, state: Mapping[str, Any]) -> None:
-        if self._staging is not None:
+        if self._staging is not None and self._frozen is None:  # else most may never be staged
             self._staging.preallocate(state)
 
     def start_clock(self) -> None:
@@ -142,17 +146,25 @@ class CheckpointStore:
     ) -> T | Future[T]:
         cost, self._next_cost = self._next_cost or SaveCost(), None
         addresses = parameter_addresses(state, snapshot.state)
-        files = contents.prepare_files(snapshot, rank, addresses, self._staging)
+        name = base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
+        take_out = self._frozen and partial(self._frozen.take_out, state=state, folder=name)
+        files = contents.prepare_files(snapshot, rank, addresses, self._staging, take_out)
         if (staging := self._staging) is None:
-            return write(files, cost)
+            return write(self._with_shared(files), cost)
 
         def finish() -> T:
             cost.note_writing_begins(staging.finish_copy())
-            return write(files, cost)
+            return write(self._with_shared(files), cost)
 
         cost.note_training_goes_on()
         self._thread, done = start_thread(finish, "traincore-checkpoint")
         return done
+
+    def _with_shared(self, files: PendingFiles) -> PendingFiles:
+        if self._frozen is None:
+            return files
+        shared = self._frozen.finish(files.non_finite, files.features)
+        return replace(files, writers={**files.writers, **shared})
 
     def _commit(
         self,
