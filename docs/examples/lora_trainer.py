@@ -1,6 +1,7 @@
 """Teach DistilGPT2 to write shipping reports, with LoRA and the Hugging Face Trainer.
 
-Kill it at any time, and start it again. Only the import of `Trainer` belongs to traincore.
+Kill it at any time, and start it again. Only the import of `Trainer` and its argument
+`traincore` belong to traincore.
 """
 
 import argparse
@@ -63,6 +64,8 @@ trainer = Trainer(
     train_dataset=samples[8:][: arguments.samples],
     eval_dataset=samples[:8],
     data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    # Save the adapter without the pretrained weights, and copy it during the next step.
+    traincore={"extra_plugins": {"checkpoint": {"frozen": "skip", "overlap": True}}},
 )
 trainer.train()
 trainer.save_model(f"{arguments.folder}/adapter")

@@ -211,7 +211,7 @@ def train_twice(folder, **job):
 
 def run_lora_example(*arguments, stock=False, kill_at=None):
     if stock:
-        traincore_transformers.Trainer = transformers.Trainer
+        traincore_transformers.Trainer = lambda traincore, **rest: transformers.Trainer(**rest)
     elif kill_at:
         train = traincore_transformers.Trainer.train
 

@@ -15,9 +15,11 @@ from traincore._plugins.loader import add_installed
 from traincore._plugins.manager import PluginManager
 from traincore._state import entries
 from traincore._state.saved_tensors import releasing
+from traincore._state.skipped import completed, without_skipped
 from traincore._state.trees import copy_tree, meshes_in
 from traincore._types.checkpoints import Checkpoint, Snapshot
 from traincore._types.errors import ConfigError
+from traincore._utils.messages import warn
 
 _DEFAULT_STORE = "checkpoint"
 
@@ -40,16 +42,27 @@ class Loaded:
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        """What each entry of the state held, on the CPU: a plain dict, or a `state_dict`."""
+        """What each entry of the state held, on the CPU: a plain dict, or a `state_dict`.
+
+        It lacks any tensors that the store skipped, and warns of that.
+        """
+        saved = dict(self._snapshot.state)
+        if self._snapshot.complete is not None:
+            saved = without_skipped(saved)
+            warn(
+                f"{self.path} does not hold the frozen tensors that were skipped, so its state "
+                "lacks their keys. To get the whole, restore it into the script's own objects."
+            )
         with releasing(self._snapshot.release):
-            state: dict[str, Any] = copy_tree(dict(self._snapshot.state))
+            state: dict[str, Any] = copy_tree(saved)
         return state
 
     def restore(self, state: Mapping[str, object]) -> None:
         """Restore some or all entries in place, on whatever devices they are."""
-        saved, kept = self._snapshot.state, self._snapshot.internal["kept"]
+        chosen, kept = entries.check_entries(state), self._snapshot.internal["kept"]
+        saved = completed(self._snapshot.state, chosen, self._snapshot.complete)
         with releasing(self._snapshot.release):
-            entries.restore(entries.check_entries(state), saved, kept["devices"], self.path, kept)
+            entries.restore(chosen, saved, kept["devices"], self.path, kept)
 
 
 def load(
