@@ -28,7 +28,7 @@ from traincore._plugins.options import options_of
 ROOT = DOCS.parent
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("plugins/*/README.md"), *DOCS.rglob("*.md")])
 SCRIPTS = [
-    "other-loops.md",
+    *("other-loops.md", "frozen.md"),
     *("loop.md", "configuration.md", "resuming.md", "media.md", "plugins/checkpoint.md"),
     *("getting-started.md", "plugin-helpers.md", "changing-settings.md"),
 ]
