@@ -75,7 +75,7 @@ def test_a_signal_to_one_rank_saves_and_ends_all_with_one_code(tmp_path):
     ("size", "job"),
     [
         (2, Parallel()),
-        (3, Parallel(find_unused=True)),
+        (3, Parallel()),
         (2, Parallel(sharded=True)),
         (4, Parallel(sharded=True, replicas=2, checkpoint={"every_steps": 2, "background": False})),
     ],
@@ -113,12 +113,6 @@ def test_a_ranks_own_weights_are_saved_and_it_may_exit_early(tmp_path):
 def test_one_ctrl_c_to_all_ranks_is_not_taken_for_a_second(tmp_path):
     run_ranks(2, ranks.ctrl_c_heard_first_from_another_rank, tmp_path)
     assert committed(tmp_path) == ["step-00000003"]
-
-
-def test_default_ddp_on_three_ranks_says_once_that_it_is_inexact(tmp_path):
-    results(run_ranks(3, parallel_training, tmp_path, Parallel(epochs=1)))
-    output = "".join(c.output for c in run_ranks(3, parallel_training, tmp_path, Parallel()))
-    assert output.count("may not be exact") == output.count("find_unused_parameters=True") == 1
 
 
 def test_shards_saved_by_two_ranks_load_on_three_and_export_whole(tmp_path):

@@ -26,6 +26,7 @@ class FastForward:
         """Whether the script has started a training loop."""
         self.held: list[Draft] = []
         """What was logged since the latest training loop started."""
+        self.after_roll_back: list[Callable[[], None]] = []
         self.stop = target.stop
         self.has_restored_generators = False
         self._registry = registry
@@ -85,6 +86,8 @@ class FastForward:
         self._registry.finish_restore(self.snapshot.internal["kept"])
         if "gradients" in self.snapshot.internal:  # last, because loading a module clears them
             gradients.restore(self._registry.state, self.snapshot.internal["gradients"])
+        for call in self.after_roll_back:
+            call()
 
     def finish(self) -> None:
         """The position is reached: roll back, and log normally from here on."""

@@ -62,6 +62,10 @@ class Loop:
         self._pass_was_cut = False
         saved = self.counter.fast_forward.saved if self.counter.fast_forward else {}
         self.added_loaders = AddedLoaders(self.loaders, self.counter, dict(saved.get("added", {})))
+        if self.counter.fast_forward is not None and self.ranks.size > 1:
+            state, warn = self.registry.state, self.loaders.warn_inexact
+            restore_ddp = partial(self.ranks.ddp.restore, state, saved.get("ddp", {}), warn)
+            self.counter.fast_forward.after_roll_back.append(restore_ddp)
 
     def epochs(self, count: int) -> Iterator[int]:
         self._before_training(Level.EPOCH)
@@ -236,7 +240,6 @@ class Loop:
         self.nesting.open_loops.clear()
         self._training, self.added_loaders.is_open = None, False
         self.loaders.release()
-        self.ranks.ddp.close()
 
     def _capture(self) -> LoopState:
         """The loop's part of a checkpoint. Its keys are those of format 1."""
@@ -250,6 +253,8 @@ class Loop:
             "stop": self.requests.stop,
             "names": list(self.recorder.names),
         }
+        if wrappers := self.ranks.ddp.state_dict():
+            saved["ddp"] = wrappers
         if self._training is not None:
             current, source = self._training
             saved |= {
@@ -274,7 +279,8 @@ class Loop:
         self.nesting.end_loops_from(level)
         self.registry.before_training()
         self.loaders.before_training()
-        self.ranks.ddp.search(self.registry.state, self.ranks.size, self.loaders.warn_inexact)
+        if self.ranks.size > 1:
+            self.ranks.ddp.search(self.registry.state, is_final=level is Level.TRAINING)
 
     @contextmanager
     def _training_pass(
