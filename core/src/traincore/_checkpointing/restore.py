@@ -9,6 +9,7 @@ from traincore._checkpointing.resume_point import ResumePoint
 from traincore._checkpointing.snapshots import saved_ranks
 from traincore._ranks.base import SingleProcess
 from traincore._ranks.parts import with_parts
+from traincore._state.devices import on_own_devices
 from traincore._state.registry import StateRegistry
 from traincore._types.checkpoints import Snapshot
 from traincore._values.means import merge_totals, totals_from_state, totals_to_state
@@ -18,7 +19,7 @@ def restore(
     point: ResumePoint, registry: StateRegistry, ranks: SingleProcess, on_change: OnChange
 ) -> ResumePoint:
     """Load the state in place. Returns the point with this rank's position, and no state."""
-    snapshot = _for_rank(point.snapshot, ranks.rank, ranks.size)
+    snapshot = on_own_devices(_for_rank(point.snapshot, ranks.rank, ranks.size), registry.state)
     on_change.restore_and_compare(
         registry.state, partial(registry.restore, snapshot, point.checkpoint.path)
     )

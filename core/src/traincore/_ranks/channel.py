@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from traincore._ranks.merger import Item, RecordMerger, to_plain
+from traincore._ranks.merger import Item, RecordMerger, has_arrived, to_plain
 from traincore._ranks.transport import GlooTransport, ranks_of_process
 from traincore._signals import SignalHandler
 from traincore._types.events import Event
@@ -24,6 +24,7 @@ from traincore._utils.messages import describe
 
 T = TypeVar("T")
 TICK = 0.25
+_DEVICE_POLL = 0.002
 _TIME_TO_FOLLOW = 2.0  # seconds for rank 0 to leave too, before it is taken to be in a collective
 
 
@@ -52,6 +53,7 @@ class RankChannel:
         self._position = position
         self._signals = signals
         self._receive = receive
+        self._timeout = min(timeout, threading.TIMEOUT_MAX)
         self._transport = GlooTransport(timeout)
         self._for_all: deque[tuple[str, Any]] = deque()
         self._for_rank_zero: deque[tuple[str, Any]] = deque()
@@ -88,7 +90,7 @@ class RankChannel:
         self._send_before, self._has_left = math.inf, True
         self.send("leave", reason)
         with self.changed:
-            self.changed.wait_for(lambda: self.close_reason is not None)
+            self.changed.wait_for(lambda: self.close_reason is not None, self._timeout)
 
     def disconnect(self, timeout: float) -> None:
         """End the rounds. Any rank but 0 first waits up to `timeout` for rank 0 to do so."""
@@ -100,8 +102,9 @@ class RankChannel:
         finally:
             self._is_disconnecting = True
             self._wakeup.set()
-        self._thread.join()
-        self._transport.close()
+        self._thread.join(self._timeout)
+        if not self._thread.is_alive():
+            self._transport.close()
 
     def _run(self) -> None:
         try:
@@ -146,6 +149,10 @@ class RankChannel:
         sync_point, steps = self.sync_point, self._position.steps_begun
         for_all, for_rank_zero = _drain(self._for_all), _drain(self._for_rank_zero)
         sent_before = self._take_records(sync_point, for_rank_zero)
+        if sent_before < (needed := self._send_before) <= sync_point:
+            # An exchange is not passed until its records are sent, and they are still on a device.
+            sync_point = int(needed) - 1
+            time.sleep(_DEVICE_POLL)
         numbers = [-sync_point, -sent_before, steps, self._signals.received or 0]
         (slowest, all_sent, most_steps, signal), public, private = self._transport.round(
             numbers, for_all, for_rank_zero
@@ -172,11 +179,15 @@ class RankChannel:
     def _take_records(self, sync_point: int, for_rank_zero: list[tuple[str, Any]]) -> int:
         """Returns the sync point below which all of this rank's records are now on their way."""
         if time.monotonic() > self._next_tick:
-            # Records wait one tick, by when their values have arrived from the device.
+            # Records wait one tick, so that most rounds carry none.
             self._ready_before = self._sync_point_at_tick
             self._next_tick, self._sync_point_at_tick = time.monotonic() + TICK, sync_point
         before, items = max(self._send_before, self._ready_before), []
         while self.items and self.items[0][0] < before:
+            # Waiting here, behind a collective that hangs, would keep a failure from the others.
+            if self._rank and not has_arrived(self.items[0][1]):
+                before = self.items[0][0]
+                break
             items.append(self.items.popleft())
         if self.merger is not None:
             self.merger.add(0, items)

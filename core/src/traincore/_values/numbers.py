@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from traincore._compat.cuda import CudaCopy
 from traincore._types.errors import LogError
 
 MAX_NAME_LENGTH = 256
@@ -15,23 +16,19 @@ INT64 = range(-(2**63), 2**63)
 
 
 class Deferred:
-    """A number on its way from an accelerator. Only `get` waits for it."""
+    """A number on its way from a CUDA device. Only `get` waits for it."""
 
-    __slots__ = ("_arrived", "_tensor")
+    __slots__ = ("_copy",)
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._arrived = None
-        if tensor.is_cuda:
-            # The event lets another thread wait for this one copy, whichever stream it is on.
-            self._tensor = tensor.detach().to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.current_stream(tensor.device).record_event()
-        else:
-            self._tensor = tensor.detach().clone()
+        self._copy = CudaCopy(tensor)
+
+    def has_arrived(self) -> bool:
+        return self._copy.is_done()
 
     def get(self) -> float:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return plain_number(self._tensor.item())
+        self._copy.synchronize()
+        return plain_number(self._copy.tensor.item())
 
 
 Value = float | Deferred
@@ -55,7 +52,8 @@ def take_number(name: str, value: Any) -> Value:
         if value.numel() == 1 and not value.is_complex() and not value.is_meta:
             if hasattr(value, "full_tensor"):  # a DTensor may hold only this rank's share
                 value = value.full_tensor()
-            return plain_number(value.item()) if value.is_cpu else Deferred(value)
+            # Other accelerators are read here: Metal can abort if two threads run operations.
+            return Deferred(value) if value.is_cuda else plain_number(value.item())
     elif isinstance(value, np.ndarray | np.generic):
         if value.size == 1 and value.dtype.kind in "biuf":
             return plain_number(value.item())
