@@ -21,6 +21,7 @@ from traincore._loop.nesting import Level, Nesting, OpenLoop
 from traincore._loop.pass_settings import PassSettings
 from traincore._loop.requests import Requests
 from traincore._loop.timers import Timers
+from traincore._loop.total_steps import TotalSteps
 from traincore._metrics.recorder import Recorder
 from traincore._plugins.control import BoundHooks
 from traincore._ranks.base import SingleProcess
@@ -56,6 +57,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.nesting = Nesting()
         self.timers = Timers()
+        self._total = TotalSteps(self.position, self.counter.progress, self.boundaries.max_steps)
         self.has_run_empty_pass = False
         """Whether a resume has run a training pass that had no batch left."""
         self._training: tuple[Pass, LoaderPass] | None = None
@@ -360,6 +362,7 @@ class Loop:
             if source.replays:  # the loader's code has run again, and may have changed state
                 fast_forward.roll_back()
         self.resume_check.begin_pass()
+        self._total.begin_pass(current, accumulate)
         self._open_pass(current)
         return current, source
 
@@ -415,6 +418,7 @@ class Loop:
 
     def _close_epoch(self) -> None:
         self.recorder.end_epoch(was_cut=self._pass_was_cut)
+        self._total.end_epoch()
         self.position.in_epoch = self.position.in_step_loop = False
         self.loaders.after_epoch()
 
