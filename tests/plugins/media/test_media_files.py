@@ -96,7 +96,7 @@ def test_odd_names_stay_inside_the_folder_and_apart(tmp_path):
     log_once(tmp_path / "a/b", {name: traincore.Text(name) for name in names})
 
     assert sorted(texts(tmp_path / "a/b/media").values()) == sorted(names)
-    assert len([name for name in files(tmp_path) if name.endswith(".txt")]) == len(names)
+    assert len([name for name in files(tmp_path) if name.endswith("0.txt")]) == len(names)
 
 
 @settings(max_examples=100)

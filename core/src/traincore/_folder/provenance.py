@@ -43,18 +43,26 @@ def script_checksum() -> str:
         return ""
 
 
+def script_folder() -> Path | None:
+    """Where to look for the repository. None stands for the working directory."""
+    return script.parent if (script := _user_script()) else None
+
+
+def _user_script() -> Path | None:
+    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+    return script if script.is_absolute() and _INSTALLED.isdisjoint(script.parts) else None
+
+
 def _git() -> dict[str, Any] | None:
     """The commit and dirtiness of the script's repository, or else the working directory's."""
-    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
-    is_user_script = script.is_absolute() and _INSTALLED.isdisjoint(script.parts)
-    git = partial(_run_git, script.parent if is_user_script else None)
+    git = partial(_run_git, script_folder())
     # This is empty before the first commit. It is a separate call because `status` may time out.
     commit = git("rev-parse", "--revs-only", "HEAD")
     if commit is None:
         return None
     # Untracked files are mostly run folders, so they count only if the script is one of them.
     changes = git("status", "--porcelain", "-uno")
-    if changes == "" and is_user_script:
+    if changes == "" and (script := _user_script()):
         changes = git("ls-files", "--others", "--exclude-standard", f":(literal){script.name}")
     return {"commit": commit or None, "dirty": None if changes is None else bool(changes)}
 

@@ -114,10 +114,12 @@ class Attempt:
             self._outputs.verifier.cancel()
 
     def alert(self, text: str) -> None:
+        text = redact(text)
         if self._outputs is None:
-            self._ranks.post("alert", redact(text))
+            self._ranks.post("alert", text)
         else:
-            self._outputs.send_event(Alert, text=redact(text))
+            self._outputs.post_mortem.note("alert", text)
+            self._outputs.send_event(Alert, text=text)
 
     def close(self, error: BaseException | None) -> None:
         """Close every part, whichever of them raises. `error` is what ended the script."""
@@ -205,6 +207,7 @@ class Attempt:
             outputs.open(self.resumed, hparams, self._ranks.size, self.requests.mark_due)
             self._ranks.connect(outputs.dispatcher.write, outputs.dispatcher.send_event)
             self._ranks.listen("alert", lambda rank, text: self.alert(f"rank {rank}: {text}"))
+            self._ranks.listen("traceback", outputs.post_mortem.write_traceback)
 
     def _build_loop(self, batch_outputs: dict[str, Any]) -> None:
         position, requests, registry = self.position, self.requests, self.registry
@@ -310,6 +313,8 @@ class Attempt:
     def _leave_ranks(self, shutdown: Shutdown) -> None:
         if cause := self._ranks.close_reason():
             shutdown.blame_rank(cause)
+        if self._ranks.rank and shutdown.error is not None:
+            self._ranks.post("traceback", self._outcome(shutdown).traceback, to_all=False)
         failure = None if shutdown.error is None else describe(shutdown.error)
         shutdown.call(partial(self._ranks.leave, failure))
 

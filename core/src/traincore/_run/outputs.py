@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from traincore._checkpointing.resume_point import ResumePoint
+from traincore._folder.post_mortem.writer import PostMortem
 from traincore._folder.run_file import RUN_FILE, RunInfo, lock_run, read_run_file
 from traincore._history.sink_info import SinkInfo
 from traincore._history.writer import JournalWriter
@@ -37,6 +38,7 @@ class RankZeroOutputs:
         """Lock the folder if it holds a run, and change nothing. `held` gets the lock."""
         self.resume_check: str | None = None
         self.evaluations: EarlierEvaluations | None = None
+        self.post_mortem = PostMortem(position, held)
         self._settings = settings
         self._plugins = plugins
         self._store = plugins.store_hooks if plugins.store else None
@@ -75,6 +77,7 @@ class RankZeroOutputs:
             restore_seconds=round(time.monotonic() - self._entered_at, 3) if resumed else 0.0,
             **({"restarted": True} if settings.resume == "restart" else {}),
         )
+        self.post_mortem.open(folder, self.run_file.attempt, self.run_file.git)
         if self._store is not None:
             if is_restart:
                 self._store.set_aside_checkpoints(folder=folder)
@@ -121,6 +124,7 @@ class RankZeroOutputs:
             shutdown.call(self._keep_earlier_evaluations)
         shutdown.call(self.dispatcher.close)
         shutdown.call(self.dispatcher.raise_error)
+        shutdown.call(lambda: self.post_mortem.write_traceback(0, outcome().traceback))
         shutdown.call(lambda: self.run_file.end(outcome(), **ending))
         self._sinks.begin_closing(outcome(), timeout)
         if self._store is not None:
@@ -130,6 +134,7 @@ class RankZeroOutputs:
     def _on_tick(self) -> Event | None:
         progress = self._pace.look()
         self.run_file.heartbeat()
+        self.post_mortem.flush()
         return progress
 
     def _report_verdict(self, verdict: Verdict) -> None:

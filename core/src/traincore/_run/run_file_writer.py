@@ -61,6 +61,11 @@ class RunFileWriter:
         self._info = replace(self._info, attempts=[*earlier, attempt])
         self.update(status="running", hparams=hparams, store=store or self._info.store)
 
+    @property
+    def git(self) -> dict[str, Any] | None:
+        """What `start` found out about the script's repository."""
+        return self._info.attempts[-1].get("git")
+
     def update(self, attempt: dict[str, Any] | None = None, **changes: Any) -> None:
         """Change fields of this attempt's entry, and of the run."""
         with self._lock:
