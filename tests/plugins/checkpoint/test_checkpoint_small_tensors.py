@@ -1,6 +1,7 @@
 """Many small tensors take fast paths, which must store what the general ones would."""
 
 import gc
+import math
 from collections import deque
 
 import numpy as np
@@ -64,6 +65,48 @@ def test_a_replay_buffer_comes_back_with_its_shared_observations(tmp_path, row):
     )
     assert first[3].data_ptr() == second[0].data_ptr()
     assert second[2].data_ptr() - first[2].data_ptr() == 4
+
+
+TIED, LONG = torch.ones(2), range(70)
+TABLES = {
+    "one tensor in every row": [(TIED, torch.tensor(i)) for i in LONG],
+    "rows of two lengths": [(torch.tensor(i),) * (1 + i // 69) for i in LONG],
+    "keys in two orders": [dict.fromkeys("ab" if i else "ba", torch.tensor(i)) for i in LONG],
+    "keys that only compare equal": [{1 if i else True: torch.tensor(i)} for i in LONG],
+    "names that collide": {key: torch.tensor(i) for i in LONG for key in (i, str(i))},
+    "names that are refused": {k: torch.ones(1) for k in (*LONG, "", "__metadata__", "\ud800")},
+    "a column of many kinds": [
+        (torch.ones(i % 3, 2).T, i or 1 << 5000, [torch.ones(1, requires_grad=i == 9)])
+        for i in LONG
+    ],
+    "several blocks": [[torch.tensor(i), None] for i in range(2100)],
+}
+
+
+def described(tree):
+    if isinstance(tree, torch.Tensor):
+        return tree.tolist(), tree.dtype, tree.shape, tree.requires_grad
+    if isinstance(tree, dict):
+        return [(type(key), key, described(value)) for key, value in tree.items()]
+    return (type(tree), list(map(described, tree))) if isinstance(tree, list | tuple) else tree
+
+
+@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+def test_a_table_that_is_not_quite_regular_comes_back_as_it_was(tmp_path, table):
+    state = {"nested": {"table": table}, "top": table if isinstance(table, dict) else {}}
+    assert described(dict(saved(tmp_path, **state))) == described(state)
+
+
+def test_a_value_that_cannot_be_stored_is_named_by_its_row_and_column(tmp_path):
+    rows = [{"state": torch.ones(1, device="meta" if i == 50 else "cpu")} for i in LONG]
+    with pytest.raises(traincore.StateError, match=r"\['rows'\]\[50\]\['state'\] cannot be"):
+        saved(tmp_path, replay={"rows": rows})
+
+
+def test_a_nan_is_found_among_many_small_parameters(tmp_path, caplog):
+    model = nn.ParameterList(torch.full([2], math.nan if i == 50 else 0.0) for i in LONG)
+    saved(tmp_path, model=model)
+    assert "the parameters hold NaN" in caplog.text
 
 
 def test_a_model_of_small_tensors_still_opens_with_safetensors_alone(tmp_path):

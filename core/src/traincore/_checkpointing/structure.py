@@ -1,6 +1,6 @@
 """Warning, at a save, of a model that the script will not be able to restore."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -35,13 +35,7 @@ class StructureCheck:
     def check(self, contents: Mapping[str, Any]) -> None:
         """Call with what is about to be saved."""
         for name, shapes in self._as_built.items():
-            saved = contents[name]
-            changed = _changed_keys(shapes, saved) or [
-                key
-                for key, shape in shapes.items()
-                if shape and key in saved and shape != saved[key].shape
-            ]
-            if changed:
+            if changed := _changed_keys(shapes, contents[name]):
                 self._warnings.warn(
                     name,
                     f"a resume will fail: state[{name!r}] has gained, lost or resized "
@@ -52,9 +46,14 @@ class StructureCheck:
 
 
 def _changed_keys(built: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
-    if list(built) == list(saved):  # several times faster than comparing them as sets
-        return []
-    # A resume restores pruning, which replaces a key with two others.
-    pruned = [key for key in built.keys() - saved.keys() if f"{key}_mask" in saved]
-    expected = {key + suffix for key in pruned for suffix in ("", "_orig", "_mask")}
-    return sorted((saved.keys() ^ built.keys()) - expected)
+    """Those that were gained or lost, or else those that were resized."""
+    values: Iterable[Any] = saved.values()
+    if list(built) != list(saved):  # much faster than comparing them as sets
+        # A resume restores pruning, which replaces a key with two others.
+        pruned = [key for key in built.keys() - saved.keys() if f"{key}_mask" in saved]
+        expected = {key + suffix for key in pruned for suffix in ("", "_orig", "_mask")}
+        if changed := (saved.keys() ^ built.keys()) - expected:
+            return sorted(changed)
+        values = map(saved.get, built)
+    pairs = zip(built.items(), values, strict=True)
+    return [key for (key, shape), now in pairs if shape and now is not None and shape != now.shape]

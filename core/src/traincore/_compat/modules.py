@@ -26,26 +26,23 @@ def children(module: nn.Module) -> Collection[tuple[str, nn.Module | None]]:
     return module._modules.items()
 
 
-def nested_modules(module: nn.Module) -> list[nn.Module]:
-    """Like `modules()`, in another order, and several times faster because it makes no names."""
-    found, seen = [module], {id(module), id(None)}
-    for each in found:
-        for child in each._modules.values():
+def nested_parameters(module: nn.Module) -> list[torch.Tensor]:
+    """Like `parameters()`, but it makes no names and repeats tied ones, which is much faster."""
+    layers, seen = list[Any]([module]), {id(module), id(None)}
+    found: list[torch.Tensor | None] = []
+    for layer in layers:
+        found += layer._parameters.values()
+        for child in layer._modules.values():
             if id(child) not in seen:
                 seen.add(id(child))
-                found.append(child)  # type: ignore[arg-type]
-    return found
+                layers.append(child)
+    return [each for each in found if each is not None]
 
 
-def nested_parameters(module: nn.Module) -> list[torch.Tensor]:
-    """Like `parameters()`, but a tied one is repeated."""
-    layers = nested_modules(module)
-    return [each for layer in layers for each in layer._parameters.values() if each is not None]
-
-
-def has_wrappers(module: nn.Module) -> bool:
-    """Whether `wrapped_name` finds a wrapper anywhere in the module."""
-    return any(each._modules and wrapped_name(each) for each in nested_modules(module))
+def may_name_wrapper(keys: Iterable[str]) -> bool:
+    """False if no key passes through a wrapper. That is much quicker than to look for one."""
+    text = " ".join(keys)
+    return "module." in text or COMPILED in text
 
 
 def own_parameters(module: nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:

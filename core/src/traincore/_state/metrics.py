@@ -14,7 +14,11 @@ from traincore._state.trees import copy_tree
 
 def parts_in(layers: Layers) -> dict[str, nn.Module]:
     """The metrics, collections and trackers among the layers."""
-    return {prefix: layer for prefix, layer in layers.items() if compat.is_part(layer)}
+    one_of_each_kind = dict(zip(map(type, layers.values()), layers.values(), strict=True))
+    kinds = {kind for kind, layer in one_of_each_kind.items() if compat.is_part(layer)}
+    return (
+        {prefix: layer for prefix, layer in layers.items() if type(layer) in kinds} if kinds else {}
+    )
 
 
 def capture(parts: Layers) -> dict[str, Any]:

@@ -16,7 +16,17 @@ Layers = Mapping[str, nn.Module]
 
 def layers_in(module: nn.Module) -> dict[str, nn.Module]:
     """The module and all that is nested in it, less the wrappers."""
-    return {bare: each for _, bare, each, wraps in _walk(module) if not wraps}
+    layers = {}
+
+    def visit(prefix: str, each: nn.Module) -> None:
+        if (wraps := compat.wrapped_name(each)) is None:
+            layers[prefix] = each
+        for name, child in compat.children(each):
+            if child is not None:
+                visit(prefix if name == wraps else f"{prefix}{name}.", child)
+
+    visit("", module)
+    return layers
 
 
 def parameters_in(layers: Layers) -> dict[str, torch.Tensor]:
@@ -39,8 +49,6 @@ def buffers_in(layers: Layers) -> dict[str, torch.Tensor]:
 
 def bare_state(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict()
-    if not compat.has_wrappers(module):
-        return dict(state)
     return dict(zip(_bare_keys(module, state), state.values(), strict=True))
 
 
@@ -94,10 +102,9 @@ def _walk(module: nn.Module) -> list[tuple[str, str, nn.Module, str | None]]:
     found = []
 
     def visit(prefix: str, bare: str, each: nn.Module) -> None:
-        children = compat.children(each)
-        wraps = compat.wrapped_name(each) if children else None
+        wraps = compat.wrapped_name(each)
         found.append((prefix, bare, each, wraps))
-        for name, child in children:
+        for name, child in compat.children(each):
             if child is not None:
                 visit(f"{prefix}{name}.", bare if name == wraps else f"{bare}{name}.", child)
 
@@ -107,6 +114,8 @@ def _walk(module: nn.Module) -> list[tuple[str, str, nn.Module, str | None]]:
 
 def _bare_keys(module: nn.Module, keys: Iterable[str]) -> list[str]:
     bare = list(keys)
+    if not compat.may_name_wrapper(bare):
+        return bare
     for prefix, _, _, wraps in reversed(_walk(module)):  # the innermost wrapper first
         if wraps:
             inner = f"{prefix}{wraps}."

@@ -1,6 +1,8 @@
 """The `requires_grad` flags and dtypes of tensors that the run has changed."""
 
 from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -19,13 +21,17 @@ class FlagTracker:
         self._at_training = _flags(parameters)
 
     def changed_flags(self, parameters: Tensors) -> dict[str, bool]:
-        now = _flags(parameters)
-        earlier = [each for each in (self._at_entry, self._at_training) if each and each != now]
+        keys, flags = list(parameters), list(map(attrgetter("requires_grad"), parameters.values()))
+        known = filter(None, (self._at_entry, self._at_training))
+        earlier = [each for each in known if not _holds(each, keys, flags)]
+        now = dict(zip(keys, flags, strict=True)) if earlier else {}
         return {k: flag for each in earlier for k, flag in now.items() if each.get(k) != flag}
 
     def changed_dtypes(self, parameters: Tensors, buffers: Tensors) -> dict[str, str]:
-        if (now := _dtypes(parameters, buffers)) == self._dtypes:
+        dtypes = list(map(attrgetter("dtype"), [*parameters.values(), *buffers.values()]))
+        if _holds(self._dtypes, [*parameters, *buffers], dtypes):
             return {}
+        now = _dtypes(parameters, buffers)
         return {
             key: str(dtype) for key, dtype in now.items() if self._dtypes.get(key, dtype) != dtype
         }
@@ -45,6 +51,11 @@ def set_dtypes(tensors: Tensors, dtypes: Mapping[str, str]) -> None:
     for key in dtypes.keys() & tensors.keys():
         if (dtype := getattr(torch, dtypes[key].removeprefix("torch."))) != tensors[key].dtype:
             tensors[key].data = tensors[key].data.to(dtype)
+
+
+def _holds(mapping: Mapping[str, object], keys: list[str], values: list[Any]) -> bool:
+    """Whether it has just these items, in order. Lists compare much faster than large dicts."""
+    return list(mapping.values()) == values and list(mapping) == keys
 
 
 def _flags(parameters: Tensors) -> dict[str, bool]:

@@ -8,7 +8,8 @@ import base64
 import collections
 import pathlib
 from argparse import Namespace
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,15 +19,17 @@ import torch
 from traincore import StateError, TensorParts
 from traincore_checkpoint import _subclasses as subclasses
 from traincore_checkpoint._compat import coo_parts, describe_placement, is_dtensor, local_tensor
+from traincore_checkpoint._file_tensors import FileTensors
 from traincore_checkpoint._parameters import address_of
-from traincore_checkpoint._shared_memory import SharedMemory, is_same_view
+from traincore_checkpoint._shared_memory import SharedMemory
 from traincore_checkpoint._tensor_file import DTYPE_NAMES, TensorFile
 
 MAX_DEPTH = 64
 _HUGE = 1 << 4096  # JSON refuses integers of many thousand digits
 PRIMITIVES = frozenset({type(None), bool, int, float, str})
 _UNCHECKED = PRIMITIVES - {int}
-_REAL_DTYPES = frozenset(dtype for dtype in DTYPE_NAMES if not dtype.is_complex)
+_MANY = 32  # items; from here on it pays to encode a container by column
+_BLOCK = 1024  # items at a time, so that they stay in the processor's cache
 SEQUENCES: Mapping[str, Any] = {t.__name__: t for t in (list, tuple, set, frozenset, torch.Size)}
 MAPPINGS: Mapping[str, Any] = {
     t.__name__: t for t in (dict, collections.OrderedDict, collections.Counter)
@@ -66,14 +69,11 @@ class Encoder:
         self._allow_lazy = allow_lazy
         self._shared = SharedMemory()
         self._descriptions: dict[np.dtype[Any], Any] = {}
-        self._groups: dict[tuple[str, torch.dtype], tuple[str, torch.dtype]] = {}
         # The rest describes the file that is being encoded.
         self._entry: str | None = None
         self._label = ""
         self._classes: set[str] | None = None  # those inside the subclass that is being encoded
-        self._stored: dict[str, torch.Tensor] = {}
-        self._stored_parameters: dict[str, tuple[str, torch.dtype]] = {}
-        self._names_by_address: dict[int, str] = {}
+        self._tensors: FileTensors
 
     def encode_entry(self, entry: str, value: Any) -> TensorFile:
         file = self._encode_file(entry, entry_label(entry), value)
@@ -89,8 +89,8 @@ class Encoder:
 
     def _encode_file(self, entry: str | None, label: str, value: Any) -> TensorFile:
         self._entry, self._label = entry, label
-        self._stored, self._stored_parameters, self._names_by_address = {}, {}, {}
-        return TensorFile(label, self._node(value, ()), self._stored, self._stored_parameters)
+        self._tensors = tensors = FileTensors(entry, self._parameter_addresses, self._shared)
+        return TensorFile(label, self._node(value, ()), tensors.by_name, tensors.parameters)
 
     def _node(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
@@ -136,17 +136,56 @@ class Encoder:
     def _nodes(self, values: Any, path: KeyPath, keys: Any = None) -> list[Any]:
         if _UNCHECKED.issuperset(map(type, values)):  # a fast path for large vocabularies
             return list(values)
-        nodes, prefix = [], "%s." * len(path) % path
-        has_room, is_nested = len(path) < MAX_DEPTH, bool(path)
-        for key, value in enumerate(values) if keys is None else zip(keys, values, strict=True):
-            kind = type(value)
-            if kind is torch.Tensor and has_room and (address := _address_if_ordinary(value)):
-                nodes.append(self._ordinary_tensor(value, address, f"{prefix}{key}", is_nested))
-            elif kind in _UNCHECKED or (kind is int and abs(value) < _HUGE):
-                nodes.append(value)
-            else:
-                nodes.append(self._node(value, (*path, key)))
+        keys = range(len(values)) if keys is None else keys
+        if len(values) < _MANY or len(path) + 2 > MAX_DEPTH:
+            return self._one_by_one(values, path, keys)
+        nodes, values, keys = [], list(values), list(keys)
+        for start in range(0, len(values), _BLOCK):
+            block = values[start : start + _BLOCK], path, keys[start : start + _BLOCK]
+            nodes += self._rows(*block) or self._column(*block)
         return nodes
+
+    def _one_by_one(self, values: Any, path: KeyPath, keys: Any, inner: KeyPath = ()) -> list[Any]:
+        """Each value lies at `(*path, key, *inner)`."""
+        nodes, before, after = [], "%s." * len(path) % path, ".%s" * len(inner) % inner
+        has_room, is_nested = len(path) < MAX_DEPTH, bool(path or inner)
+        for key, value in zip(keys, values, strict=True):
+            kind, node = type(value), None
+            if kind is torch.Tensor and has_room:
+                node = self._tensors.ordinary_node(value, f"{before}{key}{after}", is_nested)
+            is_primitive = kind in _UNCHECKED or (kind is int and abs(value) < _HUGE)
+            nodes.append(value if is_primitive else node or self._node(value, (*path, key, *inner)))
+        return nodes
+
+    def _column(
+        self, values: Sequence[Any], path: KeyPath, keys: Any, inner: KeyPath = ()
+    ) -> list[Any]:
+        """Like `_one_by_one`, but faster if all are ordinary tensors."""
+        if set(map(type, values)) == {torch.Tensor}:
+            before, after = "%s." * len(path) % path, ".%s" * len(inner) % inner
+            names = [f"{before}{key}{after}" for key in keys]
+            if nodes := self._tensors.ordinary_nodes(values, names, bool(path or inner)):
+                return nodes
+        return self._one_by_one(values, path, keys, inner)
+
+    def _rows(self, rows: list[Any], path: KeyPath, keys: Any) -> list[Any] | None:
+        """Encode by column, or return None unless all are containers with the same few keys."""
+        kind, *other_kinds = set(map(type, rows))
+        if other_kinds or kind not in (tuple, list, dict) or not 0 < len(rows[0]) < _MANY:
+            return None
+        fields = list(rows[0]) if kind is dict else range(len(rows[0]))
+        if kind is dict:
+            # Only text keys are sure to be the same if they are equal: 1 equals True.
+            is_text = set(map(type, chain.from_iterable(rows))) == {str}
+            if not is_text or not all(map(fields.__eq__, map(list, rows))):
+                return None
+            rows = list(map(dict.values, rows))
+        elif set(map(len, rows)) != {len(fields)}:
+            return None
+        columns = zip(fields, zip(*rows, strict=True), strict=True)
+        nodes = [self._column(column, path, keys, (field,)) for field, column in columns]
+        start = [kind.__name__, fields] if kind is dict else [kind.__name__]
+        return [[*start, list(row)] for row in zip(*nodes, strict=True)]
 
     def _items(self, mapping: Mapping[Any, Any], path: KeyPath) -> tuple[list[Any], list[Any]]:
         return self._nodes(mapping, path, mapping), self._nodes(mapping.values(), path, mapping)
@@ -170,7 +209,7 @@ class Encoder:
         else:
             array = np.require(value, requirements=["C", "W"]).reshape(-1)
             data = torch.from_numpy(array.view(np.uint8) if array.nbytes else np.empty(0, np.uint8))
-        return ["ndarray", description, value.shape, self._store_at(data, path)]
+        return ["ndarray", description, value.shape, self._store(data, path)]
 
     def _tensor_subclass(self, tensor: torch.Tensor, path: KeyPath) -> Any:
         if type(tensor) is torch.nn.Parameter:
@@ -206,17 +245,6 @@ class Encoder:
             self._classes.add(name)
         return name
 
-    def _ordinary_tensor(
-        self, tensor: torch.Tensor, address: int, name: str, is_nested: bool
-    ) -> Any:
-        """What `_tensor` does for a tensor that needs no attribute, in a third of the time."""
-        attributes: dict[str, Any] = {}
-        self._shared.add(tensor, address, attributes)
-        name = self._store(tensor, address, name, is_nested)
-        if address in self._parameter_addresses:
-            self._note_parameter(name, tensor.dtype)
-        return ["tensor", name, attributes]
-
     def _tensor(self, tensor: torch.Tensor, path: KeyPath, attributes: dict[str, Any]) -> Any:
         if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_mkldnn:
             raise self._cannot_store(path, "it is a quantized, nested, meta or MKL-DNN tensor")
@@ -234,7 +262,7 @@ class Encoder:
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
         if tensor.numel():
-            self._shared.add(tensor, tensor.data_ptr(), attributes)
+            self._shared.add([tensor], [tensor.data_ptr()], [attributes])
         if not tensor.is_contiguous():  # fused optimizers need a layout such as channels_last back
             attributes["order"] = sorted(
                 range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True
@@ -242,15 +270,10 @@ class Encoder:
         if dtype not in DTYPE_NAMES:
             attributes |= {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
             tensor = tensor.contiguous().reshape(-1).view(torch.uint8)
-        name = self._store_at(tensor, path)
+        name = self._store(tensor, path)
         if is_parameter:
-            self._note_parameter(name, dtype)
+            self._tensors.note_parameter(name, dtype)
         return ["tensor", name, attributes]
-
-    def _note_parameter(self, name: str, dtype: torch.dtype) -> None:
-        if self._entry is not None:
-            group = self._entry, dtype  # all share one tuple, which spares the garbage collector
-            self._stored_parameters[name] = self._groups.setdefault(group, group)
 
     def _dtensor(self, tensor: Any, path: KeyPath) -> Any:
         if any(each.is_partial() for each in tensor.placements) or tensor.dtype not in DTYPE_NAMES:
@@ -281,25 +304,9 @@ class Encoder:
             attributes,
         ]
 
-    def _store_at(self, tensor: torch.Tensor, path: KeyPath) -> str:
-        return self._store(tensor, tensor.data_ptr(), ".".join(map(str, path)), len(path) > 1)
-
-    def _store(self, tensor: torch.Tensor, address: int, name: str, is_nested: bool) -> str:
+    def _store(self, tensor: torch.Tensor, path: KeyPath) -> str:
         """Add a tensor to the file, and return its name there."""
-        stored, name = self._stored, name or "value"
-        # A nested tensor that appears twice is stored once. Tied weights at the top level are
-        # stored under each key, so that the safetensors library alone can load a model's file.
-        earlier = is_nested and self._names_by_address.get(address)
-        if earlier and is_same_view(stored[earlier], tensor):
-            return earlier
-        if not name.isascii():
-            name = name.encode(errors="backslashreplace").decode()
-        while name in stored or name == "__metadata__":
-            name += "'"
-        stored[name] = tensor
-        if is_nested:
-            self._names_by_address[address] = name
-        return name
+        return self._tensors.add(tensor, tensor.data_ptr(), ".".join(map(str, path)), len(path) > 1)
 
     def _cannot_store(self, path: KeyPath, reason: str) -> StateError:
         where = self._label + "".join(f"[{key!r}]" for key in path)
@@ -307,17 +314,3 @@ class Encoder:
             f"{where} cannot be stored: {reason}. Checkpoints hold no code, so use tensors, "
             "arrays, numbers, text, bytes and the built-in containers."
         )
-
-
-def _address_if_ordinary(tensor: torch.Tensor) -> int:
-    """0 unless it is dense, contiguous and not empty, of a common dtype, and needs no gradient."""
-    if tensor.dtype not in _REAL_DTYPES or tensor.requires_grad or tensor.is_nested:
-        return 0
-    try:
-        return (
-            tensor.data_ptr()
-            if tensor.is_contiguous() and not (tensor.is_meta or tensor.is_neg())
-            else 0
-        )
-    except RuntimeError:  # it is not dense, which would take longer to ask
-        return 0

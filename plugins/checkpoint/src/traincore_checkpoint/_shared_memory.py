@@ -1,7 +1,9 @@
 """Recording which tensors of a checkpoint lie in one storage, so that they do again once loaded."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 Member = tuple[torch.Tensor, dict[str, Any]]
@@ -9,25 +11,26 @@ Member = tuple[torch.Tensor, dict[str, Any]]
 
 
 class SharedMemory:
-    """Collects the tensors of all files. Most share nothing, and cost only a look-up."""
+    """Collects the tensors of all files, and then looks for shared storages in one pass."""
 
     def __init__(self) -> None:
-        self._first: dict[int, Member] = {}
-        self._all: dict[int, list[Member]] = {}
+        self._tensors: list[torch.Tensor] = []
+        self._addresses: list[int] = []
+        self._attributes: list[dict[str, Any]] = []
 
-    def add(self, tensor: torch.Tensor, address: int, attributes: dict[str, Any]) -> None:
-        # Computing the storage's address is cheaper than asking torch for the storage.
-        offset = int(tensor.storage_offset())
-        start, member = (
-            address - offset * tensor.itemsize if offset else address,
-            (tensor, attributes),
-        )
-        if (first := self._first.setdefault(start, member)) is not member:
-            self._all.setdefault(start, [first]).append(member)
+    def add(
+        self,
+        tensors: Iterable[torch.Tensor],
+        addresses: Iterable[int],
+        attributes: Iterable[dict[str, Any]],
+    ) -> None:
+        self._tensors += tensors
+        self._addresses += addresses
+        self._attributes += attributes
 
     def record(self) -> None:
         """Add to each node's attributes where its tensor lies in the storage."""
-        groups = (group for each in self._all.values() for group in _by_device(each))
+        groups = (group for each in self._sharing() for group in _by_device(each))
         for group, members in enumerate(groups):
             first = members[0][0]
             if all(is_same_view(first, tensor) for tensor, _ in members):
@@ -42,6 +45,19 @@ class SharedMemory:
                     (group, size, at - start),
                     tensor.stride(),
                 )
+
+    def _sharing(self) -> Iterable[list[Member]]:
+        # Computing each storage's address is cheaper than asking torch for the storage.
+        starts = np.array(self._addresses, dtype=np.uint64)
+        offsets = np.array(list(map(torch.Tensor.storage_offset, self._tensors)), dtype=np.uint64)
+        widths = [self._tensors[index].itemsize for index in np.flatnonzero(offsets).tolist()]
+        starts[offsets > 0] -= offsets[offsets > 0] * np.array(widths, dtype=np.uint64)
+        _, storages, counts = np.unique(starts, return_inverse=True, return_counts=True)
+        indices = np.flatnonzero(counts[storages] > 1)
+        groups: dict[int, list[Member]] = {}
+        for index, storage in zip(indices.tolist(), storages[indices].tolist(), strict=True):
+            groups.setdefault(storage, []).append((self._tensors[index], self._attributes[index]))
+        return groups.values()
 
 
 def is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ from traincore_checkpoint._tensor_file import FileLayout, TensorFile, TensorGrou
 _HEADROOM = 1 << 20  # bytes for the core's own state, and for entries that grow a little
 _LARGE = 128 << 10  # bytes; a smaller tensor is copied sooner than a copy is arranged for it
 _PACKED = 16 << 20  # bytes of small tensors in one call, which a GPU needs as spare memory
+_MOST_PACKED = 1024  # tensors in one call; it passes over them often, so they must stay in cache
 _MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's values, which `mmap` may not name
 
 
@@ -127,7 +128,7 @@ class StagingBuffer:
         sources = list(map(tensors.__getitem__, group.names))
         targets = self._bytes[start : start + group.nbytes].view(group.dtype).view(-1, *group.shape)
         if size < _LARGE and len(sources) > 1:
-            count = _PACKED // size
+            count = min(_PACKED // size, _MOST_PACKED)
             for first in range(0, len(sources), count):
                 _pack(sources[first : first + count], targets[first : first + count])
             return
