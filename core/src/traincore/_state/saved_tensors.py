@@ -59,7 +59,7 @@ def _are_apart(one: Any, other: Any) -> bool:
 
 def _in_parts(one: torch.Tensor, other: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     rows = max(1, _PART * len(other) // other.nbytes)
-    return zip(one.split(rows), other.split(rows), strict=True)
+    return zip(torch.split(one, rows), torch.split(other, rows), strict=True)
 
 
 def equal_in_checkpoint(

@@ -60,7 +60,8 @@ def status(path: str | os.PathLike[str]) -> RunStatus:
     entries = [with_heartbeat(folder, entry) for entry in info.attempts]
     is_running = info.status == "running"
     # A start that only evaluates leaves the status as it was, and so the rest too.
-    latest = next((each for each in reversed(entries) if "evaluated_until" not in each), {})
+    trained = [each for each in entries if "evaluated_until" not in each]
+    latest = trained[-1] if trained else {}
     last_step_at = next(filter(None, (e.get("last_step_at") for e in reversed(entries))), None)
     step, total = last_finished_step(latest), latest.get("total_steps")
     speed = latest.get("steps_per_second")
@@ -91,4 +92,4 @@ def _seconds_since(timestamp: str | None) -> float | None:
 def _checkpoints(folder: Path) -> Sequence[Checkpoint]:
     if (store := read_run(folder).store) not in Catalog().names:
         return []
-    return store_for(folder, store).list_checkpoints(folder=folder)
+    return store_for(folder, store).list_checkpoints(folder=folder) or []

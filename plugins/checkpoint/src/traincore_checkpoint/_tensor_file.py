@@ -226,7 +226,8 @@ def _scan_parameters(file: FileLayout, body: memoryview, non_finite: NonFiniteCo
     for parameter, groups in groupby(file.groups, lambda group: group.parameter):
         start, end = end, end + sum(group.nbytes for group in groups)
         if parameter is not None:
-            non_finite.scan(*parameter, body[start:end])
+            entry, dtype = parameter
+            non_finite.scan(entry, dtype, body[start:end])
 
 
 def _set_direct(descriptor: int, direct: bool) -> bool:
