@@ -1,5 +1,6 @@
 """Matches the names and glob patterns that a user typed against the logged metrics."""
 
+import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -23,6 +24,12 @@ def metrics_named(pattern: str, known: Iterable[str]) -> list[str]:
 
 def unknown_name_error(problem: str, name: str, known: Collection[str]) -> ConfigError:
     """An error that states the problem, and offers the nearest name and all the known ones."""
-    nearest = "".join(f" Did you mean {near!r}?" for near in get_close_matches(name, known, n=1))
+    # A short name, such as `lr`, is far from `optimizer.lr`, but near to its last part.
+    by_spelling = {re.split("[./]", each)[-1]: each for each in reversed(list(known))}
+    by_spelling |= {each: each for each in known}
+    found = get_close_matches(name, by_spelling, n=1) or get_close_matches(
+        name.lower(), by_spelling, n=1, cutoff=0.5
+    )
+    nearest = "".join(f" Did you mean {by_spelling[near]!r}?" for near in found)
     choices = f"Choose from: {printable(', '.join(known))}." if known else "Nothing was logged."
     return ConfigError(f"{problem}{nearest} {choices}")

@@ -1,4 +1,4 @@
-"""Each metric's last, lowest and highest value, for the closing summary and `traincore runs`."""
+"""Each metric's last, lowest and highest value, for the closing summary."""
 
 from typing import NamedTuple
 

@@ -1,0 +1,1 @@
+"""What `traincore runs` and `traincore plot` share: reading, choosing and grouping runs."""
