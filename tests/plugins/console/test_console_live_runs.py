@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import traincore
 from support.live_writer import STEPS_PER_ATTEMPT, write_until
 from support.processes import Child, wait_until
-from traincore_console import _figure
+from traincore_console._curves import figure
 from traincore_console._plot import plot
 from traincore_console._runs import runs
 
@@ -27,11 +27,11 @@ def listed(folder):
 def plotted(tmp_path, monkeypatch):
     """Runs `plot`, and returns the steps and values that it hands to Matplotlib."""
     drawn = []
-    monkeypatch.setattr(_figure, "draw", lambda runs, *_, **__: drawn.append(runs) or b"")
+    monkeypatch.setattr(figure, "draw", lambda picture, _: drawn.append(picture) or b"")
 
     def plotted(folder):
         call(plot, folder, "-o", tmp_path / "curves.svg")
-        return [list(axis) for axis in drawn.pop()[folder.name]["train/loss"]]
+        return [list(axis) for axis in drawn.pop().panels[0].curves[folder.name].raw]
 
     return plotted
 

@@ -12,7 +12,6 @@ from traincore import (
     CheckpointSaved,
     ConfigError,
     Event,
-    MovingAverage,
     Outcome,
     Record,
     ResumeChecked,
@@ -29,6 +28,7 @@ from traincore_console._metric_summary import MetricSummary, add_record
 from traincore_console._outputs import choose_output
 from traincore_console._progress_bar import PassEvent, ProgressBar
 from traincore_console._save_costs import SaveCosts
+from traincore_console._smoothing import BarValue
 from traincore_console._text import number, printable
 
 
@@ -66,7 +66,7 @@ class Console:
         self._started = time.monotonic()
         self._save_costs = SaveCosts()
         self._bar = ProgressBar()
-        self._averages: dict[str, MovingAverage | None] = {}  # None for a name that is not shown
+        self._averages: dict[str, BarValue | None] = {}  # None for a name that is not shown
         self._summaries: dict[str, MetricSummary] = {}
         # Each kind has its own limit, so that many of one kind cannot hide the others.
         self._results, self._media = LineLimiter("results"), LineLimiter("texts and tables")
@@ -129,7 +129,7 @@ class Console:
         averages = self._averages
         for name, value in record.scalars.items():
             if name not in averages:
-                averages[name] = MovingAverage(self.smoothing) if self._wants(name) else None
+                averages[name] = BarValue(name, self.smoothing) if self._wants(name) else None
             if average := averages[name]:
                 average.add(value)
 
