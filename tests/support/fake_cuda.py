@@ -35,7 +35,10 @@ class OnDevice(torch.Tensor):
 
 
 class SlowCopy:
-    """Takes the place of `CudaCopy`. No copy is done until `device_is_free` is set."""
+    """Takes the place of `CudaCopy`. No copy is done until `device_is_free` is set.
+
+    A NaN stands for a value whose device has failed.
+    """
 
     device_is_free = threading.Event()
 
@@ -43,6 +46,8 @@ class SlowCopy:
         self.tensor = source.as_subclass(torch.Tensor).clone()
 
     def is_done(self):
+        if self.tensor.isnan():
+            raise RuntimeError("CUDA error: device-side assert triggered")
         return self.device_is_free.is_set()
 
     def synchronize(self):

@@ -1,5 +1,6 @@
 """The calls around a wait for a CUDA event, which are recorded here in place of CUDA's own."""
 
+import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -54,6 +55,17 @@ def test_an_event_is_asked_on_its_device_in_relaxed_mode_and_only_until_it_is_do
     assert copy.is_done()
     assert thread.asked_with == [(source.device, 2)] * 2
     assert (thread.device, thread.mode) == (None, 0)
+
+
+def test_a_dropped_copy_is_freed_by_the_next_and_not_during_a_capture(thread):
+    memory = weakref.ref(cuda.CudaCopy(torch.ones(1)).tensor)
+    thread.is_capturing = True
+    with pytest.raises(traincore.LogError):
+        cuda.CudaCopy(torch.ones(1))
+    assert memory() is not None
+    thread.is_capturing = False
+    cuda.CudaCopy(torch.ones(1))
+    assert memory() is None
 
 
 def test_a_value_is_refused_while_a_graph_is_captured(thread):

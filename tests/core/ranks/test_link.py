@@ -1,5 +1,6 @@
 """The link between the ranks on machines with accelerators. The devices are stand-ins."""
 
+import math
 import os
 import threading
 
@@ -8,9 +9,12 @@ import torch
 import torch.distributed as dist
 
 import traincore
+from support import fake_cuda
 from support.fake_cuda import OnDevice, SlowCopy
 from support.processes import wait_until
 from support.ranks import results, run_ranks
+from support.recording import Sink
+from traincore._sinks import dispatcher
 from traincore._values import numbers
 
 
@@ -19,20 +23,48 @@ def log_on_device(run, value):
     run.log({"x": torch.tensor(value).as_subclass(OnDevice)})
 
 
-def failing_behind_a_hung_device(rank, folder):
+def failing_behind_a_hung_device(rank, folder, value, logging_ranks):
+    fake_cuda.install(pytest.MonkeyPatch(), 0, 1)
+    dispatcher._WAIT_FOR_DEVICE_AFTER_FAILURE = 0.1
     with pytest.raises(Exception, match="my own fault") as raised:  # noqa: PT012, SIM117
         with traincore.Run(folder, plugins=["checkpoint"]) as run:
             for _ in run.train(range(10**6)):
-                if rank:
-                    log_on_device(run, 1.0)
-                    if run.step == 3:
-                        raise KeyError("my own fault")
+                if rank in logging_ranks:
+                    log_on_device(run, value)
+                if rank and run.step == 3:
+                    raise KeyError("my own fault")
     return raised.type
 
 
-def test_a_failure_is_reported_while_a_device_hangs(tmp_path):
-    found = results(run_ranks(2, failing_behind_a_hung_device, tmp_path))
+@pytest.mark.parametrize(
+    ("value", "logging_ranks"),
+    [(1.0, [1]), (1.0, [0, 1]), (math.nan, [1])],
+    ids=["one hangs", "both hang", "one has failed"],
+)
+def test_a_failure_is_reported_whatever_the_devices_do(tmp_path, value, logging_ranks):
+    found = results(run_ranks(2, failing_behind_a_hung_device, tmp_path, value, logging_ranks))
     assert found == [traincore.RankError, KeyError]
+    assert "my own fault" in traincore.read_run(tmp_path).attempts[-1]["reason"]
+
+
+def test_an_alert_overtakes_records_whose_device_hangs(tmp_path, monkeypatch):
+    def alerts():
+        return [each.text for each in sink.events if isinstance(each, traincore.Alert)]
+
+    fake_cuda.install(monkeypatch, 0, 1)
+    monkeypatch.setattr(numbers, "CudaCopy", SlowCopy)
+    monkeypatch.setattr(SlowCopy, "device_is_free", threading.Event())
+    with traincore.Run(tmp_path, plugins=[sink := Sink()]) as run:
+        for step in run.train(range(3)):
+            log_on_device(run, float(step))
+            if step == 2:
+                run.alert("stalled")
+                try:
+                    wait_until(alerts)
+                finally:
+                    SlowCopy.device_is_free.set()
+    assert alerts() == ["stalled"]
+    assert [each.values["x"] for each in sink.records[:3]] == [0, 1, 2]
 
 
 def saving_behind_a_slow_device(rank, folder):
@@ -44,13 +76,13 @@ def saving_behind_a_slow_device(rank, folder):
         wait_until((folder / "alerted").exists)
         SlowCopy.device_is_free.set()
 
-    class Sink:
+    class Toucher:
         @traincore.hookimpl
         def handle_event(self, event):
             if isinstance(event, traincore.Alert):
                 (folder / "alerted").touch()
 
-    with traincore.Run(folder, plugins=[Sink(), {"checkpoint": {"every_steps": 2}}]) as run:
+    with traincore.Run(folder, plugins=[Toucher(), {"checkpoint": {"every_steps": 2}}]) as run:
         for _ in run.train(range(2)):
             if run.step == 2 and rank:
                 first_exchanges = run._attempt._ranks._channel._send_before

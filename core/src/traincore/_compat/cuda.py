@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -17,6 +17,11 @@ class CudaCopy:
     """A tensor on its way to pinned memory."""
 
     __slots__ = ("_device", "_event", "tensor")
+
+    # Freeing pinned memory records an event on the stream that filled it. That spoils a graph which
+    # the stream is capturing, and aborts the process after a fork or a device's failure. So a
+    # dropped copy's parts wait here for the next copy, which shows that none of these is the case.
+    _dropped: ClassVar[list[object]] = []
 
     def __init__(self, source: torch.Tensor) -> None:
         if torch.cuda.is_current_stream_capturing():
@@ -31,6 +36,11 @@ class CudaCopy:
         event: Any = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(self._device))
         self._event = event
+        self._dropped.clear()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_event"):
+            self._dropped.append((self.tensor, self._event))
 
     def is_done(self) -> bool:
         if (event := self._event) is not None:

@@ -185,10 +185,14 @@ class RankChannel:
         before, items = max(self._send_before, self._ready_before), []
         while self.items and self.items[0][0] < before:
             # Waiting here, behind a collective that hangs, would keep a failure from the others.
-            if self._rank and not has_arrived(self.items[0][1]):
-                before = self.items[0][0]
-                break
-            items.append(self.items.popleft())
+            try:
+                if self._rank and not has_arrived(self.items[0][1]):
+                    before = self.items[0][0]
+                    break
+            except RuntimeError:  # the device has failed, which the training thread will report
+                self.items.popleft()
+            else:
+                items.append(self.items.popleft())
         if self.merger is not None:
             self.merger.add(0, items)
         elif drafts := [(at, to_plain(i)) for at, i in items if not isinstance(i, Event)]:

@@ -5,8 +5,8 @@ from typing import Final
 
 from traincore._types.events import Event
 from traincore._values.draft import Draft
-from traincore._values.means import Entry
-from traincore._values.numbers import Deferred, resolve, resolve_all
+from traincore._values.means import Entry, deferred_in
+from traincore._values.numbers import resolve, resolve_all
 
 Item = tuple[int, Draft | Event]
 """A draft or event, with the sync point before which it was made. See `channel`."""
@@ -18,8 +18,7 @@ _ENTRIES: Final = 4
 def has_arrived(item: Draft | Event) -> bool:
     """Whether `to_plain` would not wait for a device."""
     entries = () if isinstance(item, Event) else item[_ENTRIES]
-    values = (value for numbers, weight in entries for value in (*numbers.values(), weight))
-    return all(value.has_arrived() for value in values if isinstance(value, Deferred))
+    return all(value.has_arrived() for value in deferred_in(entries))
 
 
 def to_plain(draft: Draft) -> Draft:

@@ -122,7 +122,7 @@ class RankZeroOutputs:
         shutdown.call(self.verifier.close)
         if not self._position.steps_begun:
             shutdown.call(self._keep_earlier_evaluations)
-        shutdown.call(self.dispatcher.close)
+        shutdown.call(partial(self.dispatcher.close, has_failed=shutdown.error is not None))
         shutdown.call(self.dispatcher.raise_error)
         shutdown.call(lambda: self.post_mortem.write_traceback(0, outcome().traceback))
         shutdown.call(lambda: self.run_file.end(outcome(), **ending))

@@ -4,22 +4,29 @@ It numbers the drafts, waits for values that are still on a device, appends to t
 only then hands the records to the sinks, so that a sink can always read back what it missed.
 """
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import chain, compress
 from typing import Any
 
+import torch
+
 from traincore._history.writer import JournalWriter
 from traincore._sinks.group import SinkGroup
 from traincore._types.batches import batch_of_fields
-from traincore._types.events import Event, PassEnded
+from traincore._types.errors import HistoryError
+from traincore._types.events import Alert, Event, PassEnded
 from traincore._values.draft import Draft
-from traincore._values.means import means_of_entries
+from traincore._values.means import deferred_in, means_of_entries
 from traincore._values.numbers import Deferred, resolve_all
 
 TICK = 0.9  # seconds
+_DEVICE_POLL = 0.002
+_WAIT_FOR_DEVICE_AFTER_FAILURE = 5.0
 _FRAME_RECORDS = 1024
 _WAKE_AT_MEDIA_BYTES = 16 << 20
 _DRAFT_FIELDS = 6
@@ -48,20 +55,21 @@ class RecordDispatcher:
         self._error: Exception | None = None
         self._queue: list[Any] = []  # six fields for each draft, so a slice gives a column
         # Each event or request to sync, with the number of the record that it follows.
-        self._between: deque[tuple[int, Event | Future[None]]] = deque()
+        self._between: deque[tuple[int, Event | Future[None] | None]] = deque()
         self._media_bytes = 0
         self._wakeup = threading.Event()
         self._closing = False
+        self._device_deadline = math.inf
         self._thread = threading.Thread(target=self._run, name="traincore-history", daemon=True)
         self._thread.start()
 
     def write(self, draft: Draft) -> None:
         """Queue a record, from the one thread that makes them."""
-        step, epoch, time, phase, entries, media = draft
+        step, epoch, made_at, phase, entries, media = draft
         # The queue holds fields and not tuples, because the garbage collector's walks over waiting
         # tuples cost a fifth of logging. A step's only entry needs no weight.
         logged = entries[0][0] if len(entries) == 1 else entries
-        self._queue.extend((step, epoch, time, phase, logged, media))
+        self._queue.extend((step, epoch, made_at, phase, logged, media))
         self.last_number += 1
         if media:
             self._media_bytes += sum(value.nbytes for value in media.values())
@@ -88,7 +96,9 @@ class RecordDispatcher:
         if self._error is not None:
             raise self._error
 
-    def close(self) -> None:
+    def close(self, *, has_failed: bool) -> None:
+        if has_failed:
+            self._device_deadline = time.monotonic() + _WAIT_FOR_DEVICE_AFTER_FAILURE
         self.sync()
         self._closing = True
         self._wakeup.set()
@@ -112,12 +122,12 @@ class RecordDispatcher:
         # The number is read first, so no event that is queued later belongs before that record.
         progress, last = self._progress(), self.last_number
         for _ in range(len(self._between)):
-            number, item = self._between.popleft()
-            self._record_until(number)
+            self._record_until(self._between[0][0])
+            _, item = self._between.popleft()
             if isinstance(item, Future):
                 self._sync_for(item)
-                continue
-            self._sinks.put_event(item)
+            elif item is not None:
+                self._sinks.put_event(item)
             if isinstance(item, PassEnded):
                 progress = None  # it may describe the pass that has ended
         self._record_until(last)
@@ -137,6 +147,8 @@ class RecordDispatcher:
         steps, epochs, times, phases, logged, media = (
             fields[place::_DRAFT_FIELDS] for place in range(_DRAFT_FIELDS)
         )
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            self._wait_for_devices(logged)
         scalars = [each if type(each) is dict else means_of_entries(each) for each in logged]
         if Deferred in set(map(type, chain.from_iterable(map(dict.values, scalars)))):
             scalars = [resolve_all(each) for each in scalars]
@@ -148,6 +160,30 @@ class RecordDispatcher:
             for number, values, each in compress(zip(numbers, scalars, media, strict=True), media)
         }
         self._sinks.put_records(batch, media_by_number)
+
+    def _wait_for_devices(self, logged: list[Any]) -> None:
+        """Poll, since a GPU can hang behind a collective, and that is when alerts matter most."""
+        entries = chain.from_iterable([(it, 1)] if type(it) is dict else it for it in logged)
+        next_tick = time.monotonic() + TICK
+        for value in deferred_in(entries):
+            while not value.has_arrived():
+                time.sleep(_DEVICE_POLL)
+                if (now := time.monotonic()) > self._device_deadline:
+                    raise HistoryError(
+                        "The GPU has not finished its work, so the last records were not written. "
+                        "A resume runs their steps again."
+                    )
+                if now > next_tick:
+                    next_tick = now + TICK
+                    self._progress()  # which also shows that the process is alive
+                    self._send_alerts_ahead()
+
+    def _send_alerts_ahead(self) -> None:
+        for place, (number, item) in enumerate(list(self._between)):
+            if isinstance(item, Alert):
+                self._between[place] = number, None
+                self._sinks.put_event(item)
+        self._sinks.wake()
 
     def _sync_for(self, done: Future[None]) -> None:
         self._guarded(self._journal.sync)

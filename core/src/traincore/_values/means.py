@@ -51,6 +51,11 @@ class Means:
         return dict(self._totals)
 
 
+def deferred_in(entries: Iterable[Entry]) -> Iterator[Deferred]:
+    values = (value for numbers, weight in entries for value in (*numbers.values(), weight))
+    return (value for value in values if isinstance(value, Deferred))
+
+
 def means_of_entries(entries: list[Entry]) -> dict[str, float]:
     if len(entries) == 1:
         return resolve_all(entries[0][0])

@@ -94,6 +94,10 @@ class OverlappedCopy:
             )
         return sum(copy.waited for copy in on_host)
 
+    def release(self) -> None:
+        """Free what is CUDA's now. A forked worker would abort if its garbage collector did."""
+        self._devices = {}
+
 
 class _HostCopy:
     """The copies and other reads of one CPU storage. A writer that comes first does them."""

@@ -84,6 +84,8 @@ class StagingBuffer:
     def release(self) -> None:
         self._wait()
         self._free()
+        if self._overlap is not None:
+            self._overlap.release()
 
     def _wait(self) -> None:
         if self._allocating is not None:
