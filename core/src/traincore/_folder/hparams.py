@@ -4,34 +4,44 @@ import dataclasses
 import glob
 import math
 import re
+import sys
 from argparse import Namespace
-from collections.abc import Mapping, Sequence, Set
+from collections import UserString
+from collections.abc import Callable, Mapping, Sequence, Set
 from enum import Enum
 from fnmatch import fnmatchcase
+from operator import getitem
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from traincore._folder.command import without_secrets
+from traincore._folder.interpolations import config_parts, is_config
 from traincore._types.errors import ConfigError
 from traincore._utils.messages import HIDDEN, hide_if_secret, redact
 
 _MAX_DEPTH = 32
+_LONGEST_RANGE = 100_000  # a longer one stays text, as its items might not fit in memory
+_LARGEST_INTEGER = 10**4300  # Python writes and reads no more digits
+_CUT = "..."
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in a repr; it would look like a change on each resume
 
 
 def plain_hparams(hparams: object) -> dict[str, Any]:
-    """Convert a mapping, dataclass or namespace. What JSON cannot hold becomes text."""
+    """Convert a mapping, dataclass or namespace to what a `Run` stores, with secrets hidden.
+
+    What JSON cannot hold becomes text. No value raises an error, since hparams only describe a run.
+    """
     if hparams is None:
         return {}
-    if _fields(hparams) is None:
+    if not _has_fields(hparams):
         raise ConfigError(
             f"hparams is a {type(hparams).__name__}. "
             "Pass a mapping, a dataclass instance or an argparse.Namespace."
         )
     # The first pass teaches `redact` each secret, so that the second also hides copies of it.
-    _plain(hparams, "", 0)
-    plain: dict[str, Any] = _plain(hparams, "", 0)
-    return plain
+    _plain(hparams, "", ())
+    plain = _plain(hparams, "", ())
+    return plain if isinstance(plain, dict) else {}  # a mapping whose keys cannot be read
 
 
 def flatten_hparams(hparams: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,39 +77,76 @@ def _as_glob(text: str) -> str:
     return "*".join(map(glob.escape, text.replace(repr(HIDDEN), HIDDEN).split(HIDDEN)))
 
 
-def _fields(value: object) -> Mapping[Any, Any] | None:
-    """The named parts of a mapping, a namespace or a dataclass. None for anything else."""
+def _has_fields(value: object) -> bool:
+    is_dataclass = dataclasses.is_dataclass(type(value))
+    return is_dataclass or isinstance(value, Mapping | Namespace | SimpleNamespace)
+
+
+def _fields(value: Any, name: str) -> dict[Any, Any]:
+    """The named parts of a mapping, a namespace or a dataclass."""
+    if is_config(value):
+        return config_parts(value, name)
     if isinstance(value, Mapping):
-        return value
+        return {key: _part(value, key, getitem) for key in value}
     if isinstance(value, Namespace | SimpleNamespace):
         return vars(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+    return {field.name: _part(value, field.name, getattr) for field in dataclasses.fields(value)}
 
 
-def _plain(value: Any, name: str, depth: int) -> Any:
+def _part(container: Any, key: Any, get: Callable[[Any, Any], Any]) -> Any:
+    try:
+        return get(container, key)
+    except Exception as error:
+        return f"<{type(error).__name__}>"
+
+
+def _plain(value: Any, name: str, parents: tuple[object, ...]) -> Any:
     """Convert one value. `name` is its dotted name, which tells whether it is a secret."""
-    if depth > _MAX_DEPTH:
-        key = name.rpartition(".")[2]
-        raise ConfigError(f"hparams nest deeper than {_MAX_DEPTH} at {key!r}. Remove the cycle.")
+    if any(value is parent for parent in parents):
+        return _CUT
+    try:
+        return _convert(value, name, parents)
+    except Exception:  # a user's object may raise anything, even from `__str__`
+        return f"<{type(value).__name__}>"
+
+
+def _convert(value: Any, name: str, parents: tuple[object, ...]) -> Any:
     if isinstance(value, Enum):
         return value.name
-    if hasattr(value, "tolist") and not isinstance(value, type):  # arrays and tensors
+    parents = (*parents, value)
+    if hasattr(type(value), "tolist"):  # arrays and tensors
         value = value.tolist()
+    if isinstance(value, int) and abs(value) >= _LARGEST_INTEGER:
+        return f"<int of {value.bit_length()} bits>"
     if value is None or isinstance(value, int):
         return hide_if_secret(name, value)
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if (fields := _fields(value)) is not None:
+    if not _has_fields(value) and not _has_items(value):
+        return _text(hide_if_secret(name, value))
+    if len(parents) > _MAX_DEPTH and value:
+        return _CUT
+    if _has_fields(value):
         within = f"{name}." if name else ""
-        return {_text(k): _plain(v, f"{within}{k}", depth + 1) for k, v in fields.items()}
-    if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes):
-        items = sorted(value, key=repr) if isinstance(value, Set) else value
-        if _is_command_line(items):
-            items = without_secrets(["", *items])[1:]
-        return [_plain(item, name, depth + 1) for item in items]
-    return _text(hide_if_secret(name, value))
+        fields = _fields(value, name)
+        return {_text(k): _plain(v, f"{within}{k}", parents) for k, v in fields.items()}
+    return [_plain(item, name, parents) for item in _items(value, name)]
+
+
+def _has_items(value: object) -> bool:
+    if isinstance(value, range):
+        return not value[_LONGEST_RANGE:]
+    return isinstance(value, Sequence | Set) and not isinstance(value, str | bytes | UserString)
+
+
+def _items(value: Sequence[Any] | Set[Any], name: str) -> Sequence[Any]:
+    if isinstance(value, Set):
+        items = sorted(value, key=repr)
+    elif is_config(value):
+        items = list(config_parts(value, name).values())
+    else:
+        items = [_part(value, index, getitem) for index in range(len(value))]
+    return without_secrets(["", *items])[1:] if _is_command_line(items) else items
 
 
 def _is_command_line(items: Sequence[Any]) -> bool:
@@ -108,5 +155,9 @@ def _is_command_line(items: Sequence[Any]) -> bool:
 
 def _text(value: object) -> str:
     """The value as text that is valid UTF-8, with no secret and no memory address."""
+    if isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        # Its own text follows the terminal's width, so it would look like a change on a resume.
+        limits = {"max_rows": 60, "min_rows": 10, "max_cols": 20, "max_colwidth": 50}
+        value = cast(Any, value).to_string(**limits, show_dimensions="truncate")
     text = value if isinstance(value, str) else _ADDRESS.sub("", str(value))
     return redact(text).encode(errors="backslashreplace").decode()
