@@ -38,7 +38,21 @@ def option(
         return dataclasses.field(
             default_factory=lambda: copy.deepcopy(default), repr=not secret, metadata=metadata
         )
+    if type(default) is str:  # a copy, which `is_default` can tell from the same text
+        default = typing.cast(T, "".join(list(default)))
     return dataclasses.field(default=default, repr=not secret, metadata=metadata)
+
+
+def is_default(plugin: object, name: str) -> bool:
+    """Whether nobody set this text option, not even to its default value.
+
+    It goes by identity, because nothing else is known of an instance that the script made.
+    """
+    fields = dataclasses.fields(plugin) if dataclasses.is_dataclass(plugin) else ()
+    return any(
+        field.name == name and "help" in field.metadata and getattr(plugin, name) is field.default
+        for field in fields
+    )
 
 
 @dataclasses.dataclass(frozen=True)

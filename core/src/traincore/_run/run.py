@@ -20,6 +20,7 @@ from traincore._loop.loop import Loop
 from traincore._plugins.control import BoundHooks
 from traincore._plugins.functions import function_plugin
 from traincore._plugins.loader import PluginChoice, check_one_store, load_plugins, validate
+from traincore._plugins.mode_hint import hint_at_missing_modes
 from traincore._ranks.transport import ranks_of_process
 from traincore._run.attempt import Attempt
 from traincore._run.settings import Settings, check_count, check_seconds
@@ -101,6 +102,8 @@ class Run:
             for plugin in manager.named:
                 if self._rank == 0 or not plugin.is_sink:
                     validate(plugin)
+        if self._rank == 0:
+            hint_at_missing_modes(manager.named)
         self.outputs: dict[str, Any] = {}
         """Named values of the current batch, for plugins to read. Emptied after each batch."""
         registry = StateRegistry({} if state is None else state, manager.named)
