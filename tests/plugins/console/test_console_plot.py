@@ -223,6 +223,17 @@ def test_with_no_file_it_draws_in_the_terminal(sweep, monkeypatch):
     assert max(map(len, result.stdout.splitlines())) <= 60
 
 
+def test_the_terminal_shows_a_spike_below_the_first_loss_and_a_lone_epoch_mean_last(tmp_path):
+    with traincore.Run(tmp_path, plugins=[]) as run:
+        for index in run.steps(1000):
+            run.log({"loss": 6 if index == 500 else 1 + 8 * 0.9**index, "lr": 0.1})
+    lines = call(plot, tmp_path).stdout.splitlines()
+    titles = [line.split()[0] for line in lines if " by step" in line]
+    assert titles == ["train/loss", "train/lr", "epoch/loss", "epoch/lr"]
+    [spike] = [line for line in lines[2:10] if line[20:60].strip()]
+    assert spike == lines[6]
+
+
 def test_a_terminal_with_colours_gets_them_and_dots(sweep, picture):
     text = terminal.draw(picture(sweep, "--group-by", "lr", "-m", "val/loss"), has_colors=True)
     assert len(set(re.findall("\x1b\\[(3\\d)m[\u2801-\u28ff]", text))) == 2

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -61,6 +62,7 @@ _MAX_TERMINAL_PANELS = 4
     help="The weight of the past in the training curves' moving averages.",
 )
 @click.option("--log-y", is_flag=True, help="Use a logarithmic scale for the values.")
+@np.errstate(all="ignore")  # values near the largest float overflow
 def plot(
     folders: Sequence[Path],
     output: Path | None,
@@ -94,12 +96,11 @@ def plot(
     # Against itself, a metric is a straight line.
     candidates = [name for name in logged if patterns or name != x_axis.metric or ":sum" in x]
     limit = _MAX_PANELS if output or patterns else _MAX_TERMINAL_PANELS
-    metrics = _chosen(patterns, candidates, limit)
+    metrics = _chosen(patterns, candidates, limit, has_epochs=any(run.epoch for run in runs))
 
     groups = {g.label: {run.run: run.path for run in g.runs} for g in grouped(runs, by) if by}
-    with np.errstate(all="ignore"):  # values near the largest float overflow
-        panels = read_panels({run.run: run.path for run in runs}, metrics, x_axis, smoothing)
-        panels = average_panels(panels, groups, x_axis) if groups else panels
+    panels = read_panels({run.run: run.path for run in runs}, metrics, x_axis, smoothing)
+    panels = average_panels(panels, groups, x_axis) if groups else panels
     if not panels:
         raise ConfigError(f"There is nothing to plot: nothing else was logged after {x!r}.")
     drawn = {label for panel in panels for label in panel.curves}
@@ -123,15 +124,18 @@ def _check_output(output: Path) -> None:
         )
 
 
-def _chosen(patterns: Sequence[str], logged: list[str], limit: int) -> list[str]:
+def _chosen(
+    patterns: Sequence[str], logged: list[str], limit: int, *, has_epochs: bool
+) -> list[str]:
+    rank = partial(_rank, has_epochs=has_epochs)
     chosen: dict[str, None] = {}
     for pattern in patterns:
         if not (names := metrics_named(pattern, logged)):
             raise unknown_name_error(
                 f"None of these runs has a metric {pattern!r}.", pattern, logged
             )
-        chosen |= dict.fromkeys(sorted(names, key=_rank))
-    names = list(chosen) or sorted(logged, key=_rank)
+        chosen |= dict.fromkeys(sorted(names, key=rank))
+    names = list(chosen) or sorted(logged, key=rank)
     if len(names) > limit:
         click.echo(
             f"Drawing the first {limit} of {len(names)} metrics. Choose with --metric.", err=True
@@ -139,11 +143,13 @@ def _chosen(patterns: Sequence[str], logged: list[str], limit: int) -> list[str]
     return names[:limit]
 
 
-def _rank(name: str) -> int:
+def _rank(name: str, has_epochs: bool) -> int:
     """Losses and evaluations come first, and the epochs' means of other values last."""
     phase, bare_name = split_name(name)
-    if is_loss(bare_name):
-        return 2 if phase == "epoch" else 0
+    if is_loss(bare_name) and phase != "epoch":
+        return 0
+    if is_loss(bare_name) and has_epochs:  # otherwise it is a single point
+        return 2
     return 1 if is_evaluation(phase) else 3 if phase == "train" else 4
 
 

@@ -25,10 +25,11 @@ _SETTINGS: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.limits": (-4, 5),
+    "axes.formatter.min_exponent": 3,  # 2 and 0.4 on a log scale, not 2 x 10^0
     "axes.formatter.use_mathtext": True,
     "grid.color": "0.9",
     "grid.linewidth": 0.6,
-    "lines.markersize": 3,
+    "lines.markersize": 2.5,
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "svg.fonttype": "none",  # text stays editable
 }
@@ -117,6 +118,9 @@ def _add_panel(axes: Axes, panel: Panel, picture: Picture, styles: Mapping[str, 
     axes.set_yscale("log" if picture.log_y and has_positives else "linear")
     for label, curve in curves.items():
         _add_curve(axes, curve, styles[label], len(curves))
+    bottom, top = axes.get_ylim()
+    if axes.get_yscale() == "log" and top / 100 < bottom:
+        axes.grid(axis="y", which="minor")  # there may be no power of ten in sight
 
 
 def _set_x_axis(axes: Axes, x: Array) -> None:
@@ -153,4 +157,4 @@ def _add_curve(axes: Axes, curve: Curve, style: Style, curves: int) -> None:
         slots = np.floor((curve.non_finite - left) / (right - left) * _MAX_MARKERS)
         x = curve.non_finite[np.unique(slots, return_index=True)[1]]
         at_the_top = axes.get_xaxis_transform()
-        axes.plot(x, np.ones(len(x)), "x", color=color, transform=at_the_top, clip_on=False)
+        axes.plot(x, np.ones(len(x)), "x", color=color, transform=at_the_top, clip_on=False, ms=4)

@@ -47,6 +47,8 @@ def draw(picture: Picture, *, has_colors: bool) -> str:
     lines += _wrapped(entries, columns)
     if picture.group_sizes:
         lines.append(f"Lines and dots: {picture.band_text}")
+    elif any(panel.smoothing for panel in picture.panels):
+        lines.append("Dots: spikes and extremes before smoothing")
     return "\n".join(lines)
 
 
@@ -100,8 +102,9 @@ def _chart(strokes: Sequence[_Stroke], columns: int, has_dots: bool, is_log: boo
         yield f"{row} {number(ticks[place])}" if place in labelled else row
     yield bottom
     first, middle, last = map(number, np.linspace(left, right, 3))
+    first, last = (first, last) if left < right else ("", "")
     ends = f"{first:<{_Y_LABELS}}", f"{last:>{_Y_LABELS}}"
-    yield " " + middle.center(columns - 2 * _Y_LABELS).join(ends)
+    yield " " + middle.center(columns - 2 * _Y_LABELS).join(ends).rstrip()
 
 
 def _fractions(values: Array, low: Array, high: Array) -> Array:
@@ -117,10 +120,16 @@ def _strokes(panel: Panel, pens: Mapping[str, _Pen]) -> Iterator[_Stroke]:
         if curve.deviation is not None:
             for edge in y - curve.deviation, y + curve.deviation:
                 yield _Stroke(Points(x, edge), pens[label], is_line=False)
-        if curve.raw is not None:
-            # All of them would bury the line, but a spike must show.
-            ends = np.array([curve.raw.y.argmin(), curve.raw.y.argmax()] if x.size else [], int)
-            yield _Stroke(curve.raw.where(ends), pens[label], is_line=False)
+        if curve.raw is not None and x.size:
+            yield _Stroke(_spikes(curve.raw, curve.line), pens[label], is_line=False)
+
+
+def _spikes(raw: Points, line: Points) -> Points:
+    """The extremes, and what is much further from the line than most. All would bury the line."""
+    distances = abs(raw.y - np.interp(raw.x, *line))
+    is_spike = distances > 2 * np.quantile(distances, 0.9)
+    is_spike[[raw.y.argmin(), raw.y.argmax()]] = True
+    return raw.where(is_spike)
 
 
 def _is_drawable(points: Points, is_log: bool) -> Array:

@@ -36,6 +36,8 @@ class RunResult:
     path: Path
     status: str = "unreadable"
     step: int | None = None
+    epoch: int = 0
+    """That of the last record."""
     hparams: dict[str, Any] = field(default_factory=dict)
     logged: list[str] = field(default_factory=list)
     """The full names of all its metrics."""
@@ -66,7 +68,8 @@ class RunResult:
                     series = chunk.series(name)
                     last[name] = series.values[-1].item()
                     self._note_extremes(name, series)
-        self.step, self.logged = chunk.last.step if chunk else 0, list(logged)
+        self.step, self.epoch = (chunk.last.step, chunk.last.epoch) if chunk else (0, 0)
+        self.logged = list(logged)
         self.values = {column: best.value for column, best in self._best.items()} | last
 
     def go_back_to(self, extreme: str) -> None:
