@@ -12,11 +12,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 import traincore
-from benchmarks.harness import quiet, scratch
+from benchmarks.harness import quiet, scratch, seconds
 from support import tensorboard_reader
 from support.processes import run_child
-from support.training import Job, plain, timeless, timeless_csv, train
-from traincore_checkpoint import _staging
+from support.training import Job, Parts, plain, timeless, timeless_csv, train
+from traincore_checkpoint import _overlap, _staging
+from traincore_checkpoint._frozen.digests import digest_of
+from traincore_checkpoint._frozen.shared_files import read_places
 from traincore_tensorboard import _index
 
 KILLS = 200
@@ -30,20 +32,24 @@ PLUGINS = {
     "monitor": {"every": None},
 }
 JOBS = [
-    Job(epochs=30, plugins=PLUGINS),
-    Job(epochs=12, plugins=PLUGINS, workers=2, persistent=True, accumulate=2, baseline=True),
-    Job(epochs=20, plugins=PLUGINS, generator="own", evaluate_every=4),
+    Job(epochs=30, average_from=15),
+    Job(epochs=12, average_from=4, workers=2, persistent=True, accumulate=2, baseline=True),
+    Job(epochs=20, average_from=10, generator="own", evaluate_every=4),
 ]
 # Each job is run with each of these options of the checkpoint plugin.
-CHECKPOINT_OPTIONS = [{}, {"overlap": True}]
+CHECKPOINT_OPTIONS = [
+    {"frozen": frozen, "overlap": overlap}
+    for frozen in ("copy", "share", "skip")
+    for overlap in (False, True)
+]
 FAULTS = ["SIGKILL"] * 7 + ["SIGTERM", "failed writes", "damage"]
 
 
 def with_options(job, options):
-    return replace(job, plugins=job.plugins | {"checkpoint": job.plugins["checkpoint"] | options})
+    return replace(job, plugins=PLUGINS | {"checkpoint": PLUGINS["checkpoint"] | options})
 
 
-def suffer(folder, job, fault, seconds):
+def suffer(folder, job, fault, delay):
     def strike():
         if fault == "failed writes":  # from now on, the kernel refuses to let any file grow
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
@@ -53,9 +59,10 @@ def suffer(folder, job, fault, seconds):
             os.kill(os.getpid(), signal.SIGKILL)
 
     _index.SPACING = 1000  # so that these short runs have some, as long ones do
-    if job.plugins["checkpoint"].get("overlap"):
-        _staging._LARGE = 1  # so that these small tensors are copied later, as large ones are
-    timer = threading.Timer(seconds, strike)
+    if job.plugins["checkpoint"]["overlap"]:
+        # So that these small tensors are copied and hashed later, as large ones are.
+        _staging._LARGE = _overlap._WORTH_A_HOOK = 1
+    timer = threading.Timer(delay, strike)
     timer.start()
     try:
         return train(folder, job)
@@ -63,13 +70,21 @@ def suffer(folder, job, fault, seconds):
         timer.cancel()
 
 
-def damage(folder, chance):
+def can_be_survived(file, whole, job):
+    """Damage to a shared file reaches the `whole` checkpoint too, so the script must mend it."""
+    if not (whole / file.name).exists() or not file.samefile(whole / file.name):
+        return True
+    return read_places(file).keys() <= set(map(digest_of, Parts(job).model.parameters()))
+
+
+def damage(folder, job, chance):
     """Flip a bit in the newest checkpoint, if a whole one stands behind it."""
     *older, newest = sorted(folder.glob("checkpoints/step-*")) or [None]
     for checkpoint in older:
-        with suppress(traincore.DamagedCheckpointError):
+        with suppress(traincore.DamagedCheckpointError), quiet():
             traincore.load(checkpoint)
-            file = chance.choice(sorted(newest.glob("*.safetensors")))
+            files = sorted(newest.glob("*.safetensors"))
+            file = chance.choice([f for f in files if can_be_survived(f, checkpoint, job)])
             data = bytearray(file.read_bytes())
             data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
             file.write_bytes(data)
@@ -83,13 +98,13 @@ def rows_of(folder):
     return Counter(map(repr, [*timeless(folder), *timeless_csv(folder), *on_board]))
 
 
-def run_to_the_end(folder, job, chance, counts):
+def run_to_the_end(folder, job, longest_delay, chance, counts):
     for _ in range(500):
         fault = chance.choice(FAULTS)
         if fault == "damage":
-            counts["damaged checkpoints"] += damage(folder, chance)
+            counts["damaged checkpoints"] += damage(folder, job, chance)
             continue
-        child = run_child(suffer, folder, job, fault, chance.uniform(0, 0.7))
+        child = run_child(suffer, folder, job, fault, chance.uniform(0, longest_delay))
         if child.code == 0 and fault != "failed writes":
             return child.result
         if fault == "SIGKILL" and child.code != -signal.SIGKILL:
@@ -107,14 +122,15 @@ def main(kills=KILLS):
     wrong = Counter(dict.fromkeys(("wrong weights", "lost rows", "doubled rows"), 0))
     jobs = [with_options(job, options) for job in JOBS for options in CHECKPOINT_OPTIONS]
     with scratch() as root:
-        expected = []
+        expected, delays = [], []
         for index, job in enumerate(jobs):
             with quiet():
-                train(root / f"unbroken-{index}", job)
+                took = seconds(train, root / f"unbroken-{index}", job)
             expected.append((plain(job), rows_of(root / f"unbroken-{index}")))
+            delays.append(max(0.7, took / 3))  # so that a slow or busy machine makes progress
         while counts["SIGKILL"] < kills or counts["runs"] < len(jobs):
             index, folder = counts["runs"] % len(jobs), root / str(counts["runs"])
-            result = run_to_the_end(folder, jobs[index], chance, counts)
+            result = run_to_the_end(folder, jobs[index], delays[index], chance, counts)
             (weights, rows), found = expected[index], rows_of(folder)
             wrong["wrong weights"] += result != weights
             wrong["lost rows"] += (rows - found).total()

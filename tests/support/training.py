@@ -3,6 +3,7 @@
 It draws from Python's, NumPy's and torch's generators in the data, the model and the loop.
 """
 
+import copy
 import random
 from dataclasses import dataclass, field
 
@@ -55,6 +56,8 @@ class Job:
     evaluate_every: int | None = None
     break_at: int | None = None
     spawn: bool = False
+    average_from: int | None = None
+    """Put a frozen base before the model, and keep a moving average from this epoch on."""
     plugins: dict = field(default_factory=lambda: {"checkpoint": {"every_steps": 1}})
     options: dict = field(default_factory=dict)
 
@@ -68,6 +71,11 @@ class Parts:
         self.model = nn.Sequential(
             nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)
         )
+        self.average = None
+        if job.average_from is not None:
+            base = nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 3))
+            self.model.insert(0, base.requires_grad_(False))
+            self.average = copy.deepcopy(self.model).requires_grad_(False)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.02)
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1, 0.7)
         self.totals = {"epochs begun": 0, "samples": torch.zeros(())}
@@ -76,8 +84,8 @@ class Parts:
         self.train, self.val = self.loader(SAMPLES, 0), self.loader(10, 0)
 
     def state(self):
-        names = ("model", "optimizer", "scheduler", "totals")
-        return {name: getattr(self, name) for name in names}
+        names = ("model", "optimizer", "scheduler", "totals", "average")
+        return {name: each for name in names if (each := getattr(self, name)) is not None}
 
     def loader(self, size, epoch):
         job = self.job
@@ -112,6 +120,9 @@ class Parts:
     def step(self):
         self.optimizer.step()
         self.optimizer.zero_grad()
+        if self.average and self.totals["epochs begun"] > self.job.average_from:
+            for mean, now in zip(self.average.parameters(), self.model.parameters(), strict=True):
+                mean.data.lerp_(now.data, 0.1)
 
     def evaluate(self, batches, log):
         was_training = self.model.training
@@ -123,7 +134,10 @@ class Parts:
 
     def result(self):
         """All that must come out the same, the generators' next draws included."""
-        weights = {name: t.numpy().tobytes() for name, t in self.model.state_dict().items()}
+        tensors = self.model.state_dict()
+        if self.average:
+            tensors |= self.average.state_dict(prefix="average.")
+        weights = {name: t.numpy().tobytes() for name, t in tensors.items()}
         totals = self.totals["epochs begun"], self.totals["samples"].item()
         return weights, totals, random.random(), np.random.rand(), torch.rand(()).item()
 
