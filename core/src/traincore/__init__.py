@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from traincore._status.attempts import AttemptInfo, attempts
     from traincore._status.status import RunStatus, status
     from traincore._types.batches import Columns, RecordBatch, by_column
-    from traincore._types.checkpoints import Checkpoint, Snapshot
+    from traincore._types.checkpoints import Checkpoint, SavedShards, Snapshot
     from traincore._types.errors import (
         CheckpointError,
         ConfigError,
@@ -104,6 +104,7 @@ __all__ = [
     "Run",
     "RunInfo",
     "RunStatus",
+    "SavedShards",
     "Series",
     "SinkError",
     "SinkInfo",
@@ -149,7 +150,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "_types.batches": "Columns RecordBatch by_column",
-    "_types.checkpoints": "Checkpoint Snapshot",
+    "_types.checkpoints": "Checkpoint SavedShards Snapshot",
     "_types.errors": "CheckpointError ConfigError DamagedCheckpointError HistoryError LogError "
     "RankError SinkError StateError TraincoreError",
     "_types.events": "Alert CheckpointSaved Event Outcome PassEnded PassStarted Progress "

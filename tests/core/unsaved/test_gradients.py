@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -285,8 +286,8 @@ def test_each_rank_gets_its_own_gradients_back(kind, group, tmp_path):
     assert not any("traincore:" in child.output for child in children)
     assert len(stored(tmp_path / "cut")[0]) == (4 if group > 1 else 0)
     first = min((tmp_path / "cut").glob("*/step*"))
-    [other] = traincore.load(first)._snapshot.internal["other_ranks"]
-    assert bool(other["gradients"]) == (kind == "no_sync")
+    own = safetensors.torch.load_file(first / "traincore.rank-00001.safetensors")
+    assert any(name.startswith("gradients.") for name in own) == (kind == "no_sync")
 
 
 @pytest.mark.parametrize("crash_at", [6, 11])

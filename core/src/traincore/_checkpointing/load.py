@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
+from traincore._checkpointing.assembly import for_loading, whole
 from traincore._checkpointing.reader import CheckpointReader
 from traincore._folder.run_file import RUN_FILE, read_run_file
 from traincore._plugins.discovery import Catalog
@@ -14,9 +15,10 @@ from traincore._plugins.hookspecs import StoreHooks
 from traincore._plugins.loader import add_installed
 from traincore._plugins.manager import PluginManager
 from traincore._state import entries
+from traincore._state.layout import Layout
 from traincore._state.saved_tensors import releasing
 from traincore._state.skipped import completed, without_skipped
-from traincore._state.trees import copy_tree, meshes_in
+from traincore._state.trees import copy_tree
 from traincore._types.checkpoints import Checkpoint, Snapshot
 from traincore._types.errors import ConfigError
 from traincore._utils.messages import warn
@@ -39,6 +41,7 @@ class Loaded:
     hparams: Mapping[str, Any]
     """The run's hparams at that time."""
     _snapshot: Snapshot = field(repr=False)
+    _whole: Snapshot | None = field(default=None, repr=False)
 
     @cached_property
     def state(self) -> dict[str, Any]:
@@ -46,7 +49,7 @@ class Loaded:
 
         It lacks any tensors that the store skipped, and warns of that.
         """
-        saved = dict(self._snapshot.state)
+        saved = dict((self._whole or whole(self._snapshot)).state)
         if self._snapshot.complete is not None:
             saved = without_skipped(saved)
             warn(
@@ -59,10 +62,8 @@ class Loaded:
 
     def restore(self, state: Mapping[str, object]) -> None:
         """Restore some or all entries in place, on whatever devices they are."""
-        chosen, kept = entries.check_entries(state), self._snapshot.internal["kept"]
-        saved = completed(self._snapshot.state, chosen, self._snapshot.complete)
-        with releasing(self._snapshot.release):
-            entries.restore(chosen, saved, kept["devices"], self.path, kept)
+        live = Layout(entries.check_entries(state))
+        _restore(for_loading(self._snapshot, live), live, self.path)
 
 
 def load(
@@ -85,9 +86,14 @@ def load(
     path = Path(path).expanduser().absolute()
     if not path.exists():
         raise ConfigError(f"There is nothing at {path}. Name a run's folder or a checkpoint.")
-    reader = CheckpointReader(
-        store_for(path, store), meshes=meshes_in(entries.check_entries(state or {}))
-    )
+    live, read = Layout(entries.check_entries(state or {})), {}
+
+    def assemble(first: Snapshot, path: Path) -> Snapshot:
+        """Read now, so that damage to any rank's files leads to an older checkpoint."""
+        read[path] = whole(first) if state is None else for_loading(first, live)
+        return first
+
+    reader = CheckpointReader(store_for(path, store), live, assemble)
     if (path / RUN_FILE).exists():
         order = list if which == "last" else partial(_best_last, folder=path)
         if (found := reader.load_newest(path, order)) is None:
@@ -95,17 +101,24 @@ def load(
         path, snapshot = found.checkpoint.path, found.snapshot
     else:
         snapshot = reader.load(path)
-    loaded = Loaded(
+    if state is not None:
+        _restore(read[path], live, path)
+    return Loaded(
         path=path,
         step=snapshot.step,
         epoch=snapshot.epoch,
         metrics=snapshot.metrics,
         hparams=snapshot.hparams,
         _snapshot=snapshot,
+        _whole=read[path] if state is None else None,
     )
-    if state is not None:
-        loaded.restore(state)
-    return loaded
+
+
+def _restore(snapshot: Snapshot, live: Layout, source: Path) -> None:
+    kept = snapshot.internal["kept"]
+    saved = completed(snapshot.state, live.state, snapshot.complete)
+    with releasing(snapshot.release):
+        entries.restore(live.state, saved, kept["devices"], source, kept)
 
 
 def store_for(path: Path, store: object) -> StoreHooks:

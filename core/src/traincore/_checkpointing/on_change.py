@@ -55,8 +55,7 @@ class OnChange:
             self._hparam_lines, self._changed = ranks.broadcast(
                 "the start of the run", lambda: _compare_hparams(before, hparams)
             )
-            by_rank = [resumed.internal, *resumed.internal["other_ranks"]]
-            saved = by_rank[ranks.rank if ranks.rank < len(by_rank) else 0].get("settings")
+            saved = resumed.internal.get("settings")
         self._awaits_entries = resumed is not None and bool(resumed.internal["kept"]["added"])
         self._lacks_record = resumed is not None and saved is None
         record = None if self._lacks_record else saved["made"] if saved else {}

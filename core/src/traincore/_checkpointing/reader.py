@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from traincore._checkpointing.assembly import PLACE
 from traincore._checkpointing.snapshots import INTERNAL_VERSION
 from traincore._plugins.hookspecs import StoreHooks
+from traincore._ranks.agreement import on_every_rank
 from traincore._ranks.base import SingleProcess
+from traincore._state.layout import Layout
 from traincore._types.checkpoints import Checkpoint, Snapshot
 from traincore._types.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from traincore._utils.messages import warn
-
-_PLACE = "the choice of a checkpoint"
 
 
 class WholeCheckpoint(NamedTuple):
@@ -29,26 +31,21 @@ class CheckpointReader:
     """Reads a run's checkpoints, also while that run saves and rotates them. It changes nothing."""
 
     store: StoreHooks
+    live: Layout
+    assemble: Callable[[Snapshot, Path], Snapshot]
+    """Reads what is needed of the ranks' own state and shards, which may turn out damaged."""
     ranks: SingleProcess = field(default_factory=SingleProcess)
-    meshes: Sequence[Any] = ()
 
     def list(self, folder: Path) -> Sequence[Checkpoint]:
         """The run's checkpoints, oldest first."""
-        return self.ranks.broadcast(
-            _PLACE, lambda: self.store.list_checkpoints(folder=folder) or ()
-        )
+        return self.ranks.broadcast(PLACE, lambda: self.store.list_checkpoints(folder=folder) or ())
 
     def load(self, path: Path) -> Snapshot:
         """Raises `DamagedCheckpointError` on every rank if any rank finds damage."""
         if self.ranks.size > 1:
             self._check_is_visible(path)
-        snapshot = damage = None
-        try:
-            snapshot = self.store.load_checkpoint(path=path, meshes=self.meshes)
-        except DamagedCheckpointError as error:
-            damage = str(error)
-        if damage := next(filter(None, self.ranks.exchange(_PLACE, damage)), None):
-            raise DamagedCheckpointError(damage)
+        load = partial(self.store.load_checkpoint, path=path, meshes=self.live.meshes)
+        snapshot = on_every_rank(self.ranks, PLACE, load)
         if not isinstance(snapshot, Snapshot):
             raise CheckpointError(f"The store's load_checkpoint must return a Snapshot for {path}.")
         if (version := snapshot.internal.get("version")) != INTERNAL_VERSION:
@@ -56,7 +53,7 @@ class CheckpointReader:
                 f"{path} holds a position in format version {version}, and this traincore reads "
                 f"version {INTERNAL_VERSION}. Upgrade traincore."
             )
-        return snapshot
+        return self.assemble(snapshot, path)
 
     def load_newest(
         self,
@@ -95,7 +92,7 @@ class CheckpointReader:
         return None
 
     def _check_is_visible(self, path: Path) -> None:
-        exists = self.ranks.exchange(_PLACE, path.exists())
+        exists = self.ranks.exchange(PLACE, path.exists())
         if self.ranks.rank and exists[0] and not exists[self.ranks.rank]:
             raise ConfigError(
                 f"Rank {self.ranks.rank} cannot see {path}. To resume, every rank needs the run's "

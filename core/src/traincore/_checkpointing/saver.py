@@ -1,7 +1,7 @@
 """Handing snapshots to the store, and learning on every rank how each commit went.
 
-Rank 0's store commits. With sharded state, every other rank's store first writes its own shards
-and reports them to rank 0.
+Rank 0's store commits. Every other rank's store first writes that rank's shards and own state, and
+reports them to rank 0.
 """
 
 import time
@@ -78,7 +78,8 @@ class Saver:
 
     def _hand_to_store(self, snapshot: Snapshot, commit: Future[Checkpoint]) -> None:
         ranks, shards = self._ranks, list(self._shards.values())
-        is_sharded = ranks.size > 1 and has_shards(snapshot.state)
+        has_own_files = self._builder.rank_saves.has_own_files
+        is_sharded = has_own_files or (ranks.size > 1 and has_shards(snapshot.state))
         if ranks.rank == 0:
             if is_sharded:
                 snapshot = replace(snapshot, wait_for_shards=lambda: [s.result() for s in shards])

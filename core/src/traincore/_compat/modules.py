@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from traincore._compat import fsdp1
+
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 COMPILED = "_orig_mod"  # recognises torch.compile's wrapper without importing it
-_SHARDED = "_fsdp_wrapped_module"  # recognises the first FSDP, whose attributes are not state
 _ANY_MODE = {"training": None}
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
@@ -55,9 +56,13 @@ def own_buffers(module: nn.Module) -> Iterable[tuple[str, torch.Tensor | None]]:
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds outside its `state_dict`: attributes and non-persistent buffers."""
-    if _SHARDED in module._modules:
+    if fsdp1.WRAPPED in module._modules:  # its attributes are not state
         return {}
-    found = {name: value for name, value in vars(module).items() if name not in _TORCHS_ATTRIBUTES}
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _TORCHS_ATTRIBUTES and not fsdp1.is_gathered_view(value)
+    }
     for name in module._non_persistent_buffers_set:
         if name in module._buffers:
             found[name] = module._buffers[name]

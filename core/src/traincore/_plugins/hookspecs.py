@@ -150,7 +150,7 @@ class StoreHooks:
 
         Raise `DamagedCheckpointError` to have an older one tried. Change nothing. Called on every
         rank. A saved `DTensor` comes back sharded over the one of `meshes` that is like its own,
-        or whole if none is.
+        or whole if none is. A store that sets `snapshot.load_own` may leave it unread instead.
         """
 
     @hookspec
@@ -184,6 +184,10 @@ class StoreHooks:
 
         Return a report, or a future of one, for rank 0's `snapshot.wait_for_shards()`. Of the other
         store hooks, those ranks call only those that list, load and check.
+
+        Rank 0 gathers all else that differs between the ranks, unless the store has the attribute
+        `saves_own_state = True` and every rank sees the folder. Then this hook is called at every
+        save, and must also write `snapshot.own_state` and `snapshot.internal`.
         """
 
     @hookspec

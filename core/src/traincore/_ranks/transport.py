@@ -41,18 +41,23 @@ class GlooTransport:
         self._rank, self._size = ranks_of_process()
         # Kept so that gloo's threads are not the last to hold a tensor. Freeing it takes the GIL,
         # which torch 2.6 holds while it ends the group and joins those threads.
-        self._latest_work: deque[Any] = deque(maxlen=6)
+        self._latest_work: deque[Any] = deque(maxlen=8)
 
     def round(self, numbers: list[int], for_all: list[Any], for_rank_zero: list[Any]) -> Round:
         """A round with no messages, which most are, is one small all-reduce."""
         public, private = (pickle.dumps(sent) if sent else b"" for sent in (for_all, for_rank_zero))
-        header = torch.tensor([len(public), len(private), *numbers], device="cpu")
+        # Rank 0's messages are broadcast. Every rank's share of an all-gather would be as long.
+        own, first = (public, b"") if self._rank else (b"", public)
+        header = torch.tensor([len(first), len(own), len(private), *numbers], device="cpu")
         self._wait(self._group.allreduce(header, dist.ReduceOp.MAX))
-        public_size, private_size, *maxima = header.tolist()
+        first_size, public_size, private_size, *maxima = header.tolist()
         gathered = self._buffers(public_size)
         rank_zeros = [] if self._rank else self._buffers(private_size)
         if public_size:
-            self._wait(self._group.allgather(gathered, _padded(public, public_size)))
+            self._wait(self._group.allgather(gathered, _padded(own, public_size)))
+        if first_size:
+            gathered[:1] = [_padded(first, first_size)]
+            self._wait(self._group.broadcast(gathered[0], 0))
         if private_size:
             outputs = [rank_zeros] if rank_zeros else []
             self._wait(self._group.gather(outputs, [_padded(private, private_size)]))

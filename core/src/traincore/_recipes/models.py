@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from traincore._compat import fsdp1
 from traincore._compat.nn import uncompiled
 from traincore._recipes.arguments import check_kind
 from traincore._recipes.batches import to_device
@@ -77,6 +78,8 @@ def ddp_wrapper_of(model: nn.Module) -> nn.parallel.DistributedDataParallel | No
 
 
 def is_sharded(model: nn.Module) -> bool:
+    if fsdp1.units_in(model):  # its `state_dict` would gather it
+        return True
     return any(hasattr(each, "device_mesh") for each in model.state_dict().values())
 
 

@@ -4,16 +4,18 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from traincore._checkpointing.assembly import for_resume
 from traincore._checkpointing.on_change import OnChange
+from traincore._checkpointing.rank_saves import RankSaves
 from traincore._checkpointing.reader import CheckpointReader
 from traincore._checkpointing.restore import restore
 from traincore._checkpointing.resume_point import ResumePoint, find_resume_point
+from traincore._checkpointing.saved_ranks import saved_ranks
 from traincore._checkpointing.saver import Saver
 from traincore._checkpointing.snapshots import (
     LoopState,
     SnapshotBuilder,
     local_snapshot,
-    saved_ranks,
 )
 from traincore._checkpointing.step_watch import StepWatch
 from traincore._compat.dataloader import is_waiting_for_worker
@@ -29,6 +31,7 @@ from traincore._loop.user_loop import UserLoop
 from traincore._metrics.recorder import Recorder
 from traincore._plugins.control import BoundHooks
 from traincore._plugins.manager import PluginManager
+from traincore._ranks.agreement import on_every_rank
 from traincore._ranks.base import SingleProcess
 from traincore._ranks.group import END, ProcessGroup
 from traincore._resume_check.check import ResumeCheck
@@ -36,9 +39,10 @@ from traincore._run.outputs import RankZeroOutputs
 from traincore._run.settings import Settings
 from traincore._run.shutdown import Shutdown
 from traincore._signals import SignalHandler
+from traincore._state.first_steps import undoing_first_steps
+from traincore._state.layout import Layout
 from traincore._state.registry import StateRegistry
-from traincore._state.trees import has_shards, meshes_in
-from traincore._types.errors import StateError
+from traincore._types.checkpoints import Snapshot
 from traincore._types.events import Alert, Outcome
 from traincore._types.position import Position
 from traincore._utils.messages import describe, redact, warn
@@ -53,6 +57,7 @@ class Attempt:
     user_loop: UserLoop
     run_id: str
     on_change: OnChange
+    _rank_saves: RankSaves
 
     def __init__(
         self,
@@ -169,20 +174,23 @@ class Attempt:
         settings, ranks = self._settings, self._ranks
         earlier = self._outputs.earlier if self._outputs else None
         attempts = ranks.broadcast(_START, lambda: earlier.attempts if earlier else None)
-        reader = None
+        reader, live = None, Layout(self.registry.state)
         if self._plugins.store is not None:
-            meshes = meshes_in(self.registry.state)
-            reader = CheckpointReader(self._plugins.store_hooks, ranks, meshes)
+            self._rank_saves = RankSaves(ranks, live)
+            assemble = partial(for_resume, live=live, ranks=ranks)
+            reader = CheckpointReader(self._plugins.store_hooks, live, assemble, ranks)
         point = find_resume_point(settings.folder, settings.resume, reader, attempts)
         compare = partial(OnChange, settings.on_change, settings.hparams, ranks)
         if point is not None:
+            live.forget_contents()
             self.on_change = compare(point.snapshot, was_completed=point.was_completed)
-            self.resumed = restore(point, self.registry, ranks, self.on_change)
+            self.resumed = restore(point, self.registry, self.on_change)
             self.position.step, self.position.epoch = point.snapshot.step, point.snapshot.epoch
             return
         self.on_change = compare()
         if reader is not None:
-            self.on_change.restore_and_compare(self.registry.state, restore=lambda: None)
+            with undoing_first_steps():
+                self.on_change.restore_and_compare(self.registry.state, restore=lambda: None)
         if earlier is not None and settings.resume != "restart":
             warn(
                 f"no checkpoint to resume from in {settings.folder}, so the run starts again from "
@@ -193,13 +201,15 @@ class Attempt:
         if (store := self._plugins.store) is None:
             return
         loop = LoopState(step=self.position.step, epoch=self.position.epoch, metrics={}, saved={})
-        trial = local_snapshot(self.registry, loop, self._settings.hparams)
-        if self._ranks.size > 1 and has_shards(trial.state) and "save_shards" not in store.hooks:
-            raise StateError(
-                f"The state is sharded, and the store {store.name!r} has no save_shards. "
-                "Use the store 'checkpoint'."
-            )
-        self._plugins.store_hooks.check_snapshot(snapshot=trial)
+
+        def check() -> Snapshot:
+            with undoing_first_steps():
+                trial = local_snapshot(self.registry, loop, self._settings.hparams)
+            self._plugins.store_hooks.check_snapshot(snapshot=trial)
+            return trial
+
+        trial = on_every_rank(self._ranks, _START, check)
+        self._rank_saves.prepare(store, self._settings.folder, trial, self.registry.state)
 
     def _open_outputs(self) -> None:
         if (outputs := self._outputs) is not None:
@@ -220,6 +230,7 @@ class Attempt:
             builder = SnapshotBuilder(
                 registry=registry,
                 ranks=ranks,
+                rank_saves=self._rank_saves,
                 run_id=self.run_id,
                 attempt=attempt,
                 on_change=self.on_change,

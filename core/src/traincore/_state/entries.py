@@ -16,12 +16,14 @@ from traincore._state import (
     optimizers,
     param_groups,
     pruning,
+    row_shards,
     schedulers,
     tensor_flags,
+    zero,
 )
 from traincore._state.generators import GENERATOR_TYPES
 from traincore._state.in_place import InPlace
-from traincore._state.trees import copy_tree, devices_in
+from traincore._state.trees import copy_tree, devices_in, is_distributed
 from traincore._state.views import named_tensors as named_tensors
 from traincore._state.views import view_of
 from traincore._types.errors import StateError
@@ -69,14 +71,15 @@ def check_entries(state: object) -> dict[str, Any]:
 
 def capture(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Each entry's contents. The tensors are the live ones."""
-    contents = {}
+    contents, errors = {}, {}
     for name, thing in entries.items():
         try:
             contents[name] = contents_of(thing)
         except Exception as error:
-            raise StateError(
-                f"{name!r} cannot be saved: its state_dict raises {describe(error)}"
-            ) from error
+            errors[name] = error  # other ranks may wait in the `state_dict` of a later entry
+    for name, cause in errors.items():
+        message = f"{name!r} cannot be saved: its state_dict raises {describe(cause)}"
+        raise StateError(message) from cause
     return contents
 
 
@@ -87,9 +90,13 @@ def contents_of(thing: Any) -> Any:
         return thing.detach() if isinstance(thing, torch.Tensor) else np.asarray(thing)
     if configs.is_config(thing):
         return configs.made_plain(thing)
-    if has_state_dict(thing):
+    if zero.is_zero(thing):
+        contents = zero.local_state(thing)
+    elif has_state_dict(thing):
         is_scheduler = schedulers.is_scheduler(thing)
         contents = schedulers.capture(thing) if is_scheduler else thing.state_dict()
+        if is_distributed() and not optimizers.is_optimizer(thing):
+            contents = row_shards.as_rows(contents)
     elif isinstance(thing, dict):
         contents = dict(thing)
     else:
@@ -135,7 +142,9 @@ def restore(
                 failed += [(name, prefix) for prefix in metrics.restore(thing, own["metrics"])]
         except Exception as error:
             refuse_misfits([f"{name}: {describe(error)}"], source)
-        if has_dicts and (has_state_dict(thing) or isinstance(thing, torch.Tensor)):
+        # Another rank may have a dict that this one lacks, and then calls `state_dict` here.
+        is_needed = has_dicts or (is_distributed() and not is_loader(thing))
+        if is_needed and (has_state_dict(thing) or isinstance(thing, torch.Tensor)):
             in_place.note_restored(contents_of(thing), saved[name])
     return failed
 
@@ -231,6 +240,8 @@ def _load_state_dict(thing: Any, saved: Any, own: Mapping[str, Any]) -> None:
         schedulers.restore_functions(thing, own["functions"])
     if configs.in_use() and not is_loader(thing):
         saved = configs.made_like(thing.state_dict(), saved, in_place=False)
+    if is_distributed() and not (is_scheduler or is_loader(thing)):
+        saved = row_shards.from_rows(thing, saved)
     thing.load_state_dict(schedulers.with_live_objects(thing, saved) if is_scheduler else saved)
 
 

@@ -1,5 +1,6 @@
 """Finding the optimizers, schedulers and trained tensors of a state, inside wrappers too."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from operator import attrgetter
@@ -10,12 +11,15 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from traincore._state import entries
+from traincore._state.first_steps import undoing_first_steps
 from traincore._state.objects.layout import Subject
 from traincore._state.optimizers import is_optimizer, wrapping_chain
+from traincore._state.trees import is_distributed
 from traincore._state.views import trainable_in
 
 _MAX_DEPTH = 4
 _ITEMS_SEARCHED = 64
+_answers: dict[int, bool] = {}  # those of `_saves_no_optimizer`, by the id of a live object
 
 
 class Members:
@@ -114,8 +118,15 @@ def _only_wraps_scheduler(thing: Any) -> bool:
 def _saves_no_optimizer(thing: Any) -> bool:
     if any(isinstance(each, nn.Module) for each in vars(thing).values()):
         return False  # it is a trainer, whose `state_dict` may be slow or call other ranks
-    contents = entries.capture({type(thing).__name__: thing})
-    return not any("param_groups" in each for each in mappings_in(contents))
+    if id(thing) in _answers:
+        return _answers[id(thing)]
+    with undoing_first_steps():
+        contents = entries.capture({type(thing).__name__: thing})
+    answer = not any("param_groups" in each for each in mappings_in(contents))
+    if is_distributed():  # all ranks ask at the start, but later one may ask alone
+        _answers[id(thing)] = answer
+        weakref.finalize(thing, _answers.pop, id(thing))
+    return answer
 
 
 def mappings_in(tree: Any, depth: int = 0) -> Iterator[Mapping[Any, Any]]:

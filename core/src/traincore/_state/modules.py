@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from traincore._compat import bitsandbytes
+from traincore._compat import bitsandbytes, fsdp1
 from traincore._compat import modules as compat
+from traincore._state import flat_shards
 
 Layers = Mapping[str, nn.Module]
 """Modules by the prefix of their bare keys, such as `""` and `"blocks.0."`."""
@@ -48,6 +49,8 @@ def buffers_in(layers: Layers) -> dict[str, torch.Tensor]:
 
 
 def bare_state(module: nn.Module) -> dict[str, Any]:
+    if units := fsdp1.units_in(module):
+        return flat_shards.local_state(module, units)
     state = module.state_dict()
     return dict(zip(_bare_keys(module, state), state.values(), strict=True))
 
@@ -57,15 +60,16 @@ def bare_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return dict(zip(_bare_keys(module, parameters), parameters.values(), strict=True))
 
 
-def misfits(module: nn.Module, saved: object) -> list[str]:
-    """What keeps the saved state from loading into the module."""
+def misfits(module: nn.Module, saved: object, live: Mapping[str, Any] | None = None) -> list[str]:
+    """What keeps the saved state from loading into the module, whose own state is `live`."""
     if not isinstance(saved, Mapping):
         return ["the checkpoint holds no module's state here"]
-    live = bare_state(module)
+    live = bare_state(module) if live is None else live
     problems = [f"{key} is missing from the checkpoint" for key in live if key not in saved]
     problems += [f"{key} is only in the checkpoint" for key in saved if key not in live]
     # Buffers are left to load_state_dict: some modules resize theirs as they load.
-    for key, parameter in parameters_in(layers_in(module)).items():
+    ranges = {key: live[key] for key in flat_shards.slices_of(module) if key in live}
+    for key, parameter in (parameters_in(layers_in(module)) | ranges).items():
         stored = saved.get(key)
         if not isinstance(stored, torch.Tensor) or is_lazy(parameter):
             continue
@@ -78,6 +82,9 @@ def misfits(module: nn.Module, saved: object) -> list[str]:
 
 
 def load_bare_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
+    if units := fsdp1.units_in(module):
+        flat_shards.load_local_state(module, units, saved)
+        return
     live = module.state_dict()
     loaded = bitsandbytes.load_scales(layers_in(module), saved)
     keys = zip(live, _bare_keys(module, live), strict=True)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from traincore._compat.optimizers import mark_stepped
+from traincore._state import zero
 
 
 def is_optimizer(thing: object) -> bool:
@@ -48,7 +49,10 @@ def load(optimizer: Any, saved: Any, dtypes: str | list[str] | None) -> None:
     """The optimizer keeps the tensors in `saved`. `dtypes` is as `parameter_dtypes` gave it."""
     before = [dict(group) for group in optimizer.param_groups]
     per_parameter = _saved_states(saved) if dtypes else []  # first, as loading may empty `saved`
-    optimizer.load_state_dict(saved)
+    if zero.is_zero(optimizer):
+        zero.load_local_state(optimizer, saved)
+    else:
+        optimizer.load_state_dict(saved)
     for old, group in zip(before, optimizer.param_groups, strict=True):
         for key, value in group.items():  # such as a learning rate on the GPU, which stays there
             if isinstance(value, torch.Tensor) and isinstance(old.get(key), torch.Tensor):
@@ -76,7 +80,7 @@ def _saved_states(saved: Any) -> list[Any]:
 
 def _undo_casts(optimizer: Any, saved: list[Any], dtypes: str | list[str]) -> None:
     """torch casts all state to its parameter's dtype, and garbles text."""
-    states = getattr(optimizer, "state", None)
+    states = getattr(optimizer.optim if zero.is_zero(optimizer) else optimizer, "state", None)
     if not isinstance(states, dict):
         return
     for index, (parameter, own) in enumerate(zip(_parameters(optimizer), saved, strict=False)):

@@ -11,6 +11,7 @@ from torch import nn
 
 from traincore._state import entries, schedulers
 from traincore._state.comparison import Difference, Path, differences
+from traincore._state.trees import is_distributed
 from traincore._state.views import view_of
 
 _MOST_PER_ENTRY = 1000
@@ -29,11 +30,13 @@ def unrestored(name: str, thing: Any, saved: Any, *, may_be_cast: bool) -> list[
     ignored = {"extra", "dtype"} if may_be_cast or isinstance(thing, nn.Module) else {"extra"}
     try:
         contents = entries.contents_of(thing)
+        # All ranks make the same calls, whatever they find.
+        second = [entries.contents_of(thing)] if is_distributed() else []
         every = (each for each in differences(saved, contents) if each.kind not in ignored)
         found = list(islice(filter(_is_state, every), _MOST_PER_ENTRY))
         # What differs between two calls of `state_dict` says nothing about the load.
-        again = differences(contents, entries.contents_of(thing)) if found else ()
-        unsteady = {each.path for each in again}
+        second = second or ([entries.contents_of(thing)] if found else [])
+        unsteady = {each.path for each in differences(contents, second[0])} if found else set()
     except Exception:  # values that cannot be compared; a failing `state_dict` is named on saving
         return []
     return [

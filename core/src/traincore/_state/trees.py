@@ -43,18 +43,16 @@ def _leaves_of_table(items: Collection[Any]) -> Collection[Any] | None:
     return items if kinds <= _LEAVES else None
 
 
+def is_distributed() -> bool:
+    """If so, any `state_dict` may be a collective, which all ranks must call in step."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def has_shards(tree: Any) -> bool:
-    return any(map(_is_sharded, tensors_in(tree)))
+    return any(map(is_sharded, tensors_in(tree)))
 
 
-def meshes_in(state: Mapping[str, Any]) -> list[Any]:
-    """The device meshes over which the live state is sharded."""
-    trees = [t.state_dict() if isinstance(t, torch.nn.Module) else t for t in state.values()]
-    sharded: Iterator[Any] = filter(_is_sharded, tensors_in(trees))
-    return list({id(tensor.device_mesh): tensor.device_mesh for tensor in sharded}.values())
-
-
-def _is_sharded(tensor: torch.Tensor) -> bool:
+def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # a DTensor, whose module is slow to import
 
 
@@ -126,7 +124,7 @@ def _copy_tensor(
         result = torch.empty(0, dtype=source.dtype, device=storages[key].device)
         result.set_(storages[key], source.storage_offset(), source.shape, source.stride())
     else:
-        result = source.clone() if _is_sharded(source) else source.to(device, copy=True)
+        result = source.clone() if is_sharded(source) else source.to(device, copy=True)
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(result, tensor.requires_grad)
     return result.requires_grad_(tensor.requires_grad and tensor.is_leaf)

@@ -26,6 +26,21 @@ class Checkpoint:
     """The seconds that saving it took from training, if its store measured that in this attempt."""
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SavedShards:
+    """A saved `DTensor` that a store has not read yet, so that each rank reads only its part."""
+
+    key: str
+    """Equal for the same tensor in the states of different ranks."""
+    shape: tuple[int, ...]
+    """That of the whole tensor."""
+    read_whole: Callable[[], Any]
+    """Verifies the shards, and returns the whole tensor on the CPU."""
+    read_like: Callable[[Any], Any]
+    """Verifies the shards that this rank needs, and returns a `DTensor` on the mesh and with the
+    placements of the given one. For None it chooses among `meshes`, as `load_checkpoint` does."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
     """A run at one boundary: what a store saves, and gives back equal when it loads.
@@ -63,3 +78,12 @@ class Snapshot:
     """Set on loading by a store that skipped tensors, and has put meta tensors in their places.
     `complete(name, saved, capture)` returns an entry's saved contents with the tensors of
     `capture()` there, or raises `StateError` if those are not the ones that it skipped."""
+    own_state: Mapping[str, Any] | None = field(default=None, compare=False, repr=False)
+    """Set for `save_shards` if the store has `saves_own_state`: `state`, with None for what rank 0
+    saves. Save it, and `internal`, beside the shards."""
+    load_own: Callable[[int], tuple[Any, Any]] | None = field(
+        default=None, compare=False, repr=False
+    )
+    """Set on loading by a store that has `saves_own_state`, if any rank saved shards or its own
+    state. It verifies and returns a rank's `own_state` and `internal`. These, and this snapshot,
+    may then have a `SavedShards` in place of each `DTensor`."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,15 @@ from traincore_checkpoint._manifest import MANIFEST_FILE, SHARED_PREFIX, FileWri
 from traincore_checkpoint._mapped_files import MappedFiles
 from traincore_checkpoint._non_finite import NonFiniteCounts
 from traincore_checkpoint._reading import OpenCheckpoint
-from traincore_checkpoint._shards import SHARD_PREFIX, ShardReader, local_shards, shard_file
+from traincore_checkpoint._shards import (
+    RANK_PREFIX,
+    SHARD_PREFIX,
+    ShardReader,
+    is_per_rank,
+    local_shards,
+    rank_file,
+    shard_file,
+)
 from traincore_checkpoint._staging import StagingBuffer
 from traincore_checkpoint._tensor_file import TensorFile, write_live, write_staged
 
@@ -106,17 +114,23 @@ def load(path: Path, meshes: Sequence[Any] = (), script: ScriptState | None = No
         )
     with OpenCheckpoint(path) as checkpoint:
         manifest = checkpoint.manifest
-        # Shared files are verified on use. With meshes, so are those of other ranks' shards.
-        on_use = (SHARED_PREFIX, SHARD_PREFIX) if meshes else SHARED_PREFIX
+        # Shared files, and those that grow in number with the ranks, are verified on use.
+        on_use = SHARED_PREFIX, SHARD_PREFIX, RANK_PREFIX
         checkpoint.verify(name for name in manifest.files if not name.startswith(on_use))
         if INTERNAL_FILE not in manifest.files:
             raise CheckpointError(f"{path} lists no {INTERNAL_FILE}, so it holds no position.")
         reader = FrozenReader(checkpoint, files := MappedFiles(), script)
-        shards = ShardReader(checkpoint, reader, meshes, is_verified=not meshes)
-        decoder = Decoder(shards.make_target)
+        shards = ShardReader(checkpoint, reader, meshes, files)
+        decoder = Decoder(shards.unread)
 
         def read_file(name: str, entry: str | None = None) -> Any:
             return read(path / name, decoder, files, partial(reader.open, name, entry))
+
+        def load_own(rank: int) -> Any:
+            if (name := rank_file(rank)) not in manifest.files:
+                raise CheckpointError(f"{path} lists no {name}, which rank {rank} must have saved.")
+            checkpoint.verify([name])
+            return read(path / name, Decoder(shards.unread), files, partial(reader.open, name))
 
         snapshot = Snapshot(
             run_id=manifest.run_id,
@@ -130,7 +144,9 @@ def load(path: Path, meshes: Sequence[Any] = (), script: ScriptState | None = No
             release=files.release if files.has_large_tensors else None,
             complete=reader.complete if reader.skipped else None,
         )
-        shards.fill_targets()
+        if any(map(is_per_rank, manifest.files)):
+            checkpoint.keep_open()
+            snapshot = replace(snapshot, load_own=load_own, release=files.release)
     if script is not None:
         script.skipped_before = reader.skipped
     return snapshot
@@ -159,14 +175,15 @@ def read(
 
 def _encode(snapshot: Snapshot, rank: int, encoder: Encoder) -> dict[str, TensorFile]:
     """The files that this rank writes, by name. They refer to the live tensors."""
-    files = {
-        name: encoder.encode_entry(entry, snapshot.state[entry])
-        for entry, name in file_names(snapshot).items()
-    }
-    files[INTERNAL_FILE] = encoder.encode_internal(snapshot.internal)
+    if snapshot.own_state is not None:
+        files = {rank_file(rank): encoder.encode_rank(snapshot.own_state, snapshot.internal)}
+    else:
+        files = {
+            name: encoder.encode_entry(entry, snapshot.state[entry])
+            for entry, name in file_names(snapshot).items()
+        }
+        files[INTERNAL_FILE] = encoder.encode_internal(snapshot.internal)
     encoder.record_shared_memory()
-    if rank:
-        files = {}
     if encoder.sharded:
         files[shard_file(rank)] = local_shards(encoder.sharded, encoder.sharded_parameters)
     return files

@@ -22,7 +22,7 @@ from traincore_checkpoint._encoding import (
 class Decoder:
     """Decodes the files of one checkpoint, whose tensors may share memory with each other's."""
 
-    def __init__(self, make_sharded: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, make_sharded: Callable[..., Any]) -> None:
         self._make_sharded = make_sharded
         self._tied: dict[int, torch.Tensor] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}

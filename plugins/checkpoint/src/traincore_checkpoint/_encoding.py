@@ -9,6 +9,7 @@ import collections
 import pathlib
 from argparse import Namespace
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from traincore import StateError, TensorParts
 from traincore_checkpoint import _subclasses as subclasses
 from traincore_checkpoint._compat import coo_parts, describe_placement, is_dtensor, local_tensor
 from traincore_checkpoint._file_tensors import FileTensors
+from traincore_checkpoint._meshes import mesh_suffix, why_not_one_block
 from traincore_checkpoint._parameters import address_of
 from traincore_checkpoint._shared_memory import SharedMemory
 from traincore_checkpoint._tensor_file import DTYPE_NAMES, TensorFile
@@ -69,6 +71,7 @@ class Encoder:
         self._allow_lazy = allow_lazy
         self._shared = SharedMemory()
         self._descriptions: dict[np.dtype[Any], Any] = {}
+        self._mesh_suffixes: dict[int, str] = {}
         # The rest describes the file that is being encoded.
         self._entry: str | None = None
         self._label = ""
@@ -82,6 +85,15 @@ class Encoder:
 
     def encode_internal(self, value: Any) -> TensorFile:
         return self._encode_file(None, "The state of a plugin or loader, at ", value)
+
+    def encode_rank(self, state: Mapping[str, Any], internal: Any) -> TensorFile:
+        """One file for all that is a rank's own. It decodes to the pair of the arguments."""
+        self.features.add("rank-files")
+        file, trees = self.encode_internal(internal), []
+        for entry, value in state.items():
+            self._entry, self._label = entry, entry_label(entry)
+            trees.append(self._node(value, ()))
+        return replace(file, tree=["tuple", [["dict", list(state), trees], file.tree]])
 
     def record_shared_memory(self) -> None:
         """Add to the trees where each tensor lies in a storage that it shares. Call this last."""
@@ -280,13 +292,20 @@ class Encoder:
             raise self._cannot_store(path, "it is a DTensor with a pending sum, or of a rare dtype")
         if parts := TensorParts.of(local_tensor(tensor)):
             raise self._cannot_store(path, f"it is a DTensor whose shard is a {parts.cls.__name__}")
-        key = self._label + "".join(f"[{key!a}]" for key in path)
+        if reason := why_not_one_block(tensor):
+            raise StateError(f"{self._where(path)} cannot be stored: {reason}.")
+        key = self._label + "".join(f"[{key!a}]" for key in path) + self._mesh_suffix(tensor)
         self.sharded[key] = tensor.detach()
         if self._entry is not None and address_of(tensor) in self._parameter_addresses:
             self.sharded_parameters[key] = self._entry
         placements = [describe_placement(each) for each in tensor.placements]
         mesh = tensor.device_mesh.mesh_dim_names
         return ["dtensor", key, str(tensor.dtype), list(tensor.shape), mesh, placements]
+
+    def _mesh_suffix(self, tensor: Any) -> str:
+        if id(mesh := tensor.device_mesh) not in self._mesh_suffixes:
+            self._mesh_suffixes[id(mesh)] = mesh_suffix(mesh)
+        return self._mesh_suffixes[id(mesh)]
 
     def _sparse(self, tensor: torch.Tensor, path: KeyPath, attributes: dict[str, Any]) -> Any:
         if tensor.layout is torch.sparse_coo:
@@ -308,8 +327,11 @@ class Encoder:
         """Add a tensor to the file, and return its name there."""
         return self._tensors.add(tensor, tensor.data_ptr(), ".".join(map(str, path)), len(path) > 1)
 
+    def _where(self, path: KeyPath) -> str:
+        return self._label + "".join(f"[{key!r}]" for key in path)
+
     def _cannot_store(self, path: KeyPath, reason: str) -> StateError:
-        where = self._label + "".join(f"[{key!r}]" for key in path)
+        where = self._where(path)
         return StateError(
             f"{where} cannot be stored: {reason}. Checkpoints hold no code, so use tensors, "
             "arrays, numbers, text, bytes and the built-in containers."

@@ -7,21 +7,27 @@ from typing import Any
 import safetensors.torch
 import torch
 
+import traincore
 from traincore import CheckpointError, ConfigError, TensorParts, replace_atomically, warn
 from traincore_checkpoint import _contents as contents
+from traincore_checkpoint._reading import read_manifest
+from traincore_checkpoint._shards import is_per_rank
 from traincore_checkpoint._subclasses import UnimportedTensor
 
 
 def export(checkpoint: Path, entry: str, output: Path) -> list[str]:
     """Write the entry, and return the names of all that the checkpoint has."""
-    snapshot = contents.load(checkpoint)
-    state = dict(snapshot.state)
+    snapshot = None
+    if any(map(is_per_rank, read_manifest(checkpoint).files)):
+        state = traincore.load(checkpoint, store="checkpoint").state  # it joins the ranks' parts
+    else:
+        state = dict((snapshot := contents.load(checkpoint)).state)
     if entry not in state:
         raise ConfigError(
             f"{checkpoint} has no entry {entry!r}. "
             f"Choose with --entry among: {', '.join(state) or 'nothing'}."
         )
-    if snapshot.complete is not None:
+    if snapshot is not None and snapshot.complete is not None:
         state[entry] = _without_skipped(state[entry], entry)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from traincore_checkpoint._retention import EarlierRules, PermanentRule, Retenti
 
 MANIFEST_FILE = "manifest.json"
 FORMAT_VERSION = 2
-FEATURES = frozenset({"shared-tensors", "skipped-tensors", "tensor-subclasses"})
+FEATURES = frozenset({"rank-files", "shared-tensors", "skipped-tensors", "tensor-subclasses"})
 """What a checkpoint may hold that format 1 cannot. One that holds none is written as format 1."""
 MAX_SIZE = 16 << 20
 MAX_NESTING = 64

@@ -6,7 +6,7 @@ They share their memory with the live ones, so addresses are compared instead.
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from types import ModuleType
 from typing import Any
 
@@ -14,8 +14,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from traincore import TensorParts
-from traincore_checkpoint._compat import coo_parts, local_tensor, parameters_of_module
+from traincore import Run, TensorParts
+from traincore_checkpoint._compat import coo_parts, is_dtensor, local_tensor, parameters_of_module
+from traincore_checkpoint._meshes import is_first_replica
 
 # The search is bounded, because a wrapper object may refer to anything, such as a whole data set.
 _MAX_DEPTH = 4
@@ -83,6 +84,30 @@ def address_of(tensor: torch.Tensor) -> int:
         return 0
 
 
+def likely_saved(run: Run) -> Mapping[str, Any]:
+    """The state, or with a process group the tensors that this rank is sure to write.
+
+    A `state_dict` may then be a collective that gathers the model, so none is called.
+    """
+    if not _is_distributed():
+        return run.state
+    held: dict[int, torch.Tensor] = {}
+    for found in _search(run.state.values(), _FEW_ITEMS):
+        tensors: Iterable[Any] = [found]
+        if isinstance(found, nn.Module):
+            tensors = chain(_parameters_of(found), found.buffers())
+        elif isinstance(found, Optimizer):
+            tensors = _search(getattr(found, "optim", found).state.values(), _FEW_ITEMS)
+        for each in tensors:
+            if is_first_replica(each) if is_dtensor(each) else not run.rank:
+                held[address_of(each)] = local_tensor(each)
+    return {"tensors": held}
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 class SavedTensors:
     """The tensors that a state holds now. Tells whether an optimizer's step changes any."""
 
@@ -90,18 +115,21 @@ class SavedTensors:
         self._entries = list(state.values())
         # The tensors are held so that no other tensor can take one of their addresses.
         self._by_storage: dict[int, torch.Tensor] = {}
+        self._has_unknown = False
         for entry in self._entries:
             found = list(_search([entry], _MANY_ITEMS))
-            # `state_dict` is the last resort, because it may be a collective of all ranks.
             if not found and hasattr(entry, "state_dict"):
-                found = list(_search([entry.state_dict()], _MANY_ITEMS))
+                if _is_distributed():  # it may be a collective, and only rank 0 is here
+                    self._has_unknown |= not isinstance(entry, torch.amp.GradScaler | Iterable)
+                else:
+                    found = list(_search([entry.state_dict()], _MANY_ITEMS))
             for each in found:
                 tensors = [each] if isinstance(each, torch.Tensor) else _parameters_of(each)
                 self._by_storage |= {_storage_address(tensor): tensor for tensor in tensors}
         self._by_storage.pop(0, None)
 
     def are_changed_by(self, optimizer: Optimizer) -> bool:
-        if any(entry is optimizer for entry in self._entries):
+        if self._has_unknown or any(entry is optimizer for entry in self._entries):
             return True
         # An optimizer skips frozen parameters, such as a backbone's under a linear probe.
         trained = (p for p in _parameters_of(optimizer) if p.requires_grad or p.grad is not None)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import traincore
 from traincore import (
@@ -27,6 +27,7 @@ from traincore_checkpoint._frozen.script import ScriptState
 from traincore_checkpoint._mirror import Mirror
 from traincore_checkpoint._overhead import OverheadBudget
 from traincore_checkpoint._overlap import OverlappedCopy
+from traincore_checkpoint._parameters import likely_saved
 from traincore_checkpoint._retention import RetentionPolicy
 from traincore_checkpoint._schedule import SaveSchedule
 from traincore_checkpoint._scores import CurrentScores
@@ -63,6 +64,8 @@ class Checkpoints:
         "copy", help="Store frozen tensors in each checkpoint, once for the run, or not at all."
     )
     mirror: str | None = option(None, help="An fsspec URL, such as s3://bucket/run, to copy to.")
+
+    saves_own_state: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._scores = CurrentScores()
@@ -161,7 +164,7 @@ class Checkpoints:
     @hookimpl
     def on_run_start(self, run: Run) -> None:
         self._state = run.state
-        if run.rank:  # other ranks write only shards, and leave the clock and the scores to rank 0
+        if run.rank:  # other ranks write their parts, and leave the clock and the scores to rank 0
             self._store = self._new_store(run.folder, run.rank)
             self._schedule = replace(self._new_schedule(), every_seconds=None, budget=None)
         assert self._script is not None
@@ -175,8 +178,8 @@ class Checkpoints:
             run.on("step_end")(self._add_scores)
         if self._monitor or self._scores.at(run.step):  # an earlier start may have left scores
             self._scores.watch_optimizers(run)
-        if not run.rank:  # an optimizer makes its state in its first step
-            run.call_later(lambda: self._store.preallocate(run.state), at_step=0)
+        # An optimizer makes its state in its first step.
+        run.call_later(lambda: self._store.preallocate(likely_saved(run)), at_step=0)
         self._set_timer(run)
 
     @hookimpl

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -54,6 +55,10 @@ class OpenCheckpoint:
 
     def __exit__(self, *_: object) -> None:
         self._open_files.close()
+
+    def keep_open(self) -> None:
+        """Hold the files until this object is freed, for tensors that are read later."""
+        weakref.finalize(self, self._open_files.pop_all().close)
 
     def readable_path(self, name: str) -> Path:
         """A path to one of the files, for a library that takes no descriptor."""

@@ -5,22 +5,43 @@ shards it needs on any number of ranks. Its file format is not used, because tha
 metadata and no checksums. It is slow to import, so it is imported on use.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
-from traincore import CheckpointError, DamagedCheckpointError
-from traincore_checkpoint._compat import local_tensor, make_placement
+from traincore import CheckpointError, DamagedCheckpointError, SavedShards
+from traincore_checkpoint._compat import is_dtensor, local_tensor
 from traincore_checkpoint._frozen.loading import FrozenReader
+from traincore_checkpoint._mapped_files import MappedFiles
+from traincore_checkpoint._meshes import is_first_replica, mesh_suffix, placements_on, writer_of
 from traincore_checkpoint._reading import OpenCheckpoint
 from traincore_checkpoint._tensor_file import TensorFile
 
 SHARD_PREFIX = "traincore.shards-"
+RANK_PREFIX = "traincore.rank-"
+
+
+class _Shard(NamedTuple):
+    """One block of a sharded tensor, mapped from a file."""
+
+    file: str
+    offsets: torch.Size
+    tensor: torch.Tensor
 
 
 def shard_file(rank: int) -> str:
     return f"{SHARD_PREFIX}{rank:05d}.safetensors"
+
+
+def rank_file(rank: int) -> str:
+    """The file of what is a rank's own, and neither sharded nor as on rank 0."""
+    return f"{RANK_PREFIX}{rank:05d}.safetensors"
+
+
+def is_per_rank(name: str) -> bool:
+    return name.startswith((SHARD_PREFIX, RANK_PREFIX))
 
 
 def local_shards(sharded: Mapping[str, Any], parameters: Mapping[str, str]) -> TensorFile:
@@ -31,7 +52,7 @@ def local_shards(sharded: Mapping[str, Any], parameters: Mapping[str, str]) -> T
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner({key: t for key, t in sharded.items() if _is_first_replica(t)})
+    planner.set_up_planner({key: t for key, t in sharded.items() if is_first_replica(t)})
     tree, tensors, to_scan = {}, {}, {}
     for index, item in enumerate(planner.create_local_plan().items):
         assert item.tensor_data is not None
@@ -45,68 +66,61 @@ def local_shards(sharded: Mapping[str, Any], parameters: Mapping[str, str]) -> T
     return TensorFile("The sharded state", tree, tensors, to_scan)
 
 
-def _is_first_replica(tensor: Any) -> bool:
-    coordinates = tensor.device_mesh.get_coordinate()
-    pairs = zip(tensor.placements, coordinates or (), strict=False)
-    return coordinates is not None and not any(p.is_replicate() and at for p, at in pairs)
-
-
 class ShardReader:
-    """Makes an empty tensor for each sharded one during decoding, and fills them all afterwards."""
+    """Reads sharded tensors on demand. It verifies a file when it first needs a piece of it."""
 
     def __init__(
         self,
         checkpoint: OpenCheckpoint,
         reader: FrozenReader,
         meshes: Sequence[Any],
-        *,
-        is_verified: bool,
+        files: MappedFiles,
     ) -> None:
         self._checkpoint = checkpoint
-        self._files = [name for name in checkpoint.manifest.files if name.startswith(SHARD_PREFIX)]
+        self._meshes = {mesh: mesh_suffix(mesh) for mesh in meshes}
         self._reader = reader
-        self._meshes = meshes
-        self._is_verified = is_verified
-        self._targets: dict[str, torch.Tensor] = {}
+        self._files = files
+        self._names = [name for name in checkpoint.manifest.files if name.startswith(SHARD_PREFIX)]
+        self._shards: dict[str, dict[str, list[_Shard]]] = {}  # by file and key
+        self._verified: set[str] = set()
 
-    def make_target(
+    def unread(
         self, key: str, dtype: torch.dtype, shape: list[int], names: Any, placements: list[Any]
-    ) -> torch.Tensor:
-        matching = (
-            mesh
-            for mesh in self._meshes
-            if mesh.ndim == len(placements) and list(mesh.mesh_dim_names or ()) == (names or [])
-        )
-        if (mesh := next(matching, None)) is None:
-            self._targets[key] = torch.empty(shape, dtype=dtype)
-        else:
+    ) -> SavedShards:
+        def read_whole() -> torch.Tensor:
+            return self._fill(key, torch.empty(shape, dtype=dtype, device="cpu"))
+
+        def read_like(like: Any) -> torch.Tensor:
+            if like is not None:
+                return self._fill(key, torch.empty_like(like.detach(), dtype=dtype))
+            if (mesh := self._mesh_like(key, names or [], len(placements))) is None:
+                return read_whole()
             from torch.distributed.tensor import empty
 
-            layout = [make_placement(*each) for each in placements]
-            self._targets[key] = empty(shape, dtype=dtype, device_mesh=mesh, placements=layout)
-        return self._targets[key]
+            layout = placements_on(mesh, placements)
+            return self._fill(key, empty(shape, dtype=dtype, device_mesh=mesh, placements=layout))
 
-    def fill_targets(self) -> None:
-        if not self._targets:
-            return
-        # A rank's own file is tried first. It is enough if the number of ranks has not changed.
-        own = shard_file(torch.distributed.get_rank()) if self._meshes else None
-        for names in ([name for name in self._files if name == own], self._files):
-            if not self._is_verified:
-                self._checkpoint.verify(names)
-            try:
-                if self._fill_from(names):
-                    return
-            except DamagedCheckpointError:
-                raise
-            except Exception as error:
-                raise CheckpointError(
-                    f"The shards in {self._checkpoint.path} cannot be read: {error}."
-                ) from error
-        raise CheckpointError(f"The shards in {self._checkpoint.path} do not cover their tensors.")
+        return SavedShards(key=key, shape=tuple(shape), read_whole=read_whole, read_like=read_like)
 
-    def _fill_from(self, names: list[str]) -> bool:
-        """Fill the targets, or return False if these files do not cover them."""
+    def _mesh_like(self, key: str, names: list[str], ndim: int) -> Any:
+        """One with the saved dimensions' names, and if possible with the saved ranks."""
+        alike = [m for m in self._meshes if (m.ndim, list(m.mesh_dim_names or ())) == (ndim, names)]
+        same = (mesh for mesh in alike if key.endswith(f"]{self._meshes[mesh]}"))
+        return next(chain(same, alike), None)
+
+    def _fill(self, key: str, target: torch.Tensor) -> torch.Tensor:
+        if not local_tensor(target).numel():
+            return target
+        # One file is enough if the tensor is sharded as it was saved.
+        likely = shard_file(writer_of(target)) if is_dtensor(target) else None
+        for names in ([likely] if likely in self._checkpoint.manifest.files else [], self._names):
+            if self._fill_from(key, target, [s for n in names for s in self._in(n).get(key, ())]):
+                return target
+        self._verify(self._names)
+        raise CheckpointError(f"The shards in {self._checkpoint.path} do not cover {key}.")
+
+    def _fill_from(self, key: str, target: torch.Tensor, shards: list[_Shard]) -> bool:
+        """Returns False if the shards do not cover this rank's part of the target."""
         from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
         from torch.distributed.checkpoint.metadata import (
             ChunkStorageMetadata,
@@ -115,30 +129,47 @@ class ShardReader:
             TensorStorageMetadata,
         )
 
-        saved = {
-            key: TensorStorageMetadata(TensorProperties(target.dtype), target.shape, [])
-            for key, target in self._targets.items()
-        }
-        shards = {}
-        for key, offsets, shard in self._shards_in(names):
-            saved[key].chunks.append(ChunkStorageMetadata(offsets, shard.shape))
-            shards[key, offsets] = shard
+        # The first release let replicas on different meshes write the same shard.
+        at = {shard.offsets: shard for shard in reversed(shards)}
+        if not at or any(len(each) != target.ndim for each in at):
+            return False
+        chunks = [ChunkStorageMetadata(offsets, each.tensor.shape) for offsets, each in at.items()]
+        saved = TensorStorageMetadata(TensorProperties(target.dtype), target.shape, chunks)
         planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        planner.set_up_planner(dict(self._targets), Metadata(dict(saved)))
+        planner.set_up_planner({key: target}, Metadata({key: saved}))
         pieces = planner.create_local_plan().items
-        needed = sum(local_tensor(t).numel() for t in self._targets.values())
-        if sum(piece.lengths.numel() for piece in pieces) != needed:
+        if sum(piece.lengths.numel() for piece in pieces) != local_tensor(target).numel():
             return False
         for piece in pieces:
-            source = shards[piece.storage_index.fqn, piece.storage_index.offset]
+            assert piece.storage_index.offset is not None
+            file, _, source = at[piece.storage_index.offset]
+            self._verify([file])
             spans = zip(piece.storage_offsets, piece.lengths, strict=True)
-            planner.resolve_tensor(piece).copy_(source[tuple(slice(at, at + n) for at, n in spans)])
+            planner.resolve_tensor(piece).copy_(source[tuple(slice(i, i + n) for i, n in spans)])
+            self._files.release(source)
         return True
 
-    def _shards_in(self, names: list[str]) -> Iterator[tuple[str, Any, torch.Tensor]]:
-        """The tensors are mapped, so only the pieces that are copied are read."""
-        for name in names:
-            rank = int(name.removeprefix(SHARD_PREFIX).partition(".")[0])
-            tree, read_tensor = self._reader.open(name, rank=rank)
-            for stored, (key, offsets) in tree.items():
-                yield key, torch.Size(offsets), read_tensor(stored)
+    def _in(self, name: str) -> dict[str, list[_Shard]]:
+        """A file's shards by key. They are mapped, so only its header is read."""
+        if name not in self._shards:
+            found: dict[str, list[_Shard]] = {}
+            try:
+                rank = int(name.removeprefix(SHARD_PREFIX).partition(".")[0])
+                tree, read_tensor = self._reader.open(name, rank=rank)
+                for stored, (key, offsets) in tree.items():
+                    shard = _Shard(name, torch.Size(offsets), read_tensor(stored))
+                    found.setdefault(key, []).append(shard)
+            except DamagedCheckpointError:
+                raise
+            except Exception as error:
+                self._verify([name])
+                raise CheckpointError(
+                    f"The shards in {self._checkpoint.path} cannot be read: {error}."
+                ) from error
+            self._shards[name] = found
+        return self._shards[name]
+
+    def _verify(self, names: list[str]) -> None:
+        if new := [name for name in names if name not in self._verified]:
+            self._checkpoint.verify(new)
+            self._verified.update(new)

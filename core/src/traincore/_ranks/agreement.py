@@ -1,0 +1,32 @@
+"""Work that every rank does alone, and whose refusal on one rank is raised on all."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from traincore._ranks.base import SingleProcess
+from traincore._types.errors import DamagedCheckpointError, StateError
+
+T = TypeVar("T")
+
+
+def on_every_rank(ranks: SingleProcess, place: str, work: Callable[[], T]) -> T:
+    """Return this rank's result, unless any rank has refused the state or found damage."""
+    try:
+        result = work()
+    except (StateError, DamagedCheckpointError) as error:
+        _raise_first(ranks, place, (isinstance(error, DamagedCheckpointError), str(error)))
+        raise
+    _raise_first(ranks, place, None)
+    return result
+
+
+def _raise_first(ranks: SingleProcess, place: str, own: tuple[bool, str] | None) -> None:
+    """Raise the lowest rank's error, unless this rank is about to raise the same."""
+    for rank, report in enumerate(ranks.exchange(place, own)):
+        if report is not None and report == own:
+            return
+        if report is not None:
+            is_damage, text = report
+            raise (
+                DamagedCheckpointError(text) if is_damage else StateError(f"On rank {rank}: {text}")
+            )
