@@ -33,6 +33,7 @@ SCRIPTS = [
     *("getting-started.md", "plugin-helpers.md", "changing-settings.md"),
 ]
 RUN_BY_OTHER_TESTS = [
+    "comparing-runs.md",
     *("../README.md", "fit.md", "ranks.md", "using-a-model.md", "writing-plugins.md"),
     *("api.md", "hooks.md", "plugins/csv.md", "accelerate.md"),
     *("plugins/lightning.md", "fabric.md"),
