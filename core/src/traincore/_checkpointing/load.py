@@ -15,6 +15,7 @@ from traincore._plugins.hookspecs import StoreHooks
 from traincore._plugins.loader import add_installed
 from traincore._plugins.manager import PluginManager
 from traincore._state import entries
+from traincore._state.devices import on_own_devices
 from traincore._state.layout import Layout
 from traincore._state.saved_tensors import releasing
 from traincore._state.skipped import completed, without_skipped
@@ -115,6 +116,7 @@ def load(
 
 
 def _restore(snapshot: Snapshot, live: Layout, source: Path) -> None:
+    snapshot = on_own_devices(snapshot, live.state)
     kept = snapshot.internal["kept"]
     saved = completed(snapshot.state, live.state, snapshot.complete)
     with releasing(snapshot.release):
