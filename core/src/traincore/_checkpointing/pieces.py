@@ -67,11 +67,11 @@ def joined(pieces: Sequence[Piece], wanted: Slice | None = None) -> Any:
 
 
 def sharded_like(whole: torch.Tensor, like: Any) -> torch.Tensor:
-    """A copy of this rank's shard. Every rank has the whole tensor, so nothing is sent."""
+    """This rank's shard, on the CPU. Every rank has the whole tensor, so nothing is sent."""
     from torch.distributed.tensor import distribute_tensor
 
     shard = distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
-    return shard.clone()
+    return shard.to("cpu", copy=True)
 
 
 def _read_range(pieces: Sequence[Piece], wanted: Slice) -> torch.Tensor:

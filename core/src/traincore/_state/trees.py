@@ -124,7 +124,7 @@ def _copy_tensor(
         result = torch.empty(0, dtype=source.dtype, device=storages[key].device)
         result.set_(storages[key], source.storage_offset(), source.shape, source.stride())
     else:
-        result = source.clone() if is_sharded(source) else source.to(device, copy=True)
+        result = source.to(device, copy=True)
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(result, tensor.requires_grad)
     return result.requires_grad_(tensor.requires_grad and tensor.is_leaf)

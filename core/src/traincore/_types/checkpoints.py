@@ -38,7 +38,8 @@ class SavedShards:
     """Verifies the shards, and returns the whole tensor on the CPU."""
     read_like: Callable[[Any], Any]
     """Verifies the shards that this rank needs, and returns a `DTensor` on the mesh and with the
-    placements of the given one. For None it chooses among `meshes`, as `load_checkpoint` does."""
+    placements of the given one, whose shard may be on the CPU. For None it chooses among `meshes`,
+    as `load_checkpoint` does."""
 
 
 @dataclass(frozen=True, kw_only=True)

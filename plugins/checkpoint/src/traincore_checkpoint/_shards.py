@@ -91,8 +91,8 @@ class ShardReader:
             return self._fill(key, torch.empty(shape, dtype=dtype, device="cpu"))
 
         def read_like(like: Any) -> torch.Tensor:
-            if like is not None:
-                return self._fill(key, torch.empty_like(like.detach(), dtype=dtype))
+            if like is not None:  # on the CPU, since a GPU may have no room for a second state
+                return self._fill(key, torch.empty_like(like.detach(), dtype=dtype, device="cpu"))
             if (mesh := self._mesh_like(key, names or [], len(placements))) is None:
                 return read_whole()
             from torch.distributed.tensor import empty
