@@ -6,6 +6,7 @@ import torch
 
 from benchmarks import (
     cuda,
+    frozen,
     lightning_trainer,
     ranks,
     reading,
@@ -24,6 +25,7 @@ GROUPS = {
     "check": resume_check,
     "saving": saving,
     "snapshots": snapshots,
+    "frozen": frozen,
     "memory": resume_memory,
     "scale": scale,
     "reading": reading,
