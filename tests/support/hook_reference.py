@@ -20,6 +20,7 @@ Run(...)
   validate()
 with run:
   [prepare_folder]
+  [inspect_entry]              for each entry
   [list_checkpoints]
   [load_checkpoint]            on a resume
   load_state_dict()            on a resume

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import pluggy
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
     from concurrent.futures import Future
     from pathlib import Path
 
@@ -136,6 +136,16 @@ class StoreHooks:
         The folder may not exist yet. Take `traincore.lock_run` to write to it.
         """
 
+    @hookspec
+    def inspect_entry(
+        self, name: str, entry: object, capture: Callable[[], Any], step: int
+    ) -> None:
+        """Look at an entry of the state as the script made it, before anything is restored into it.
+
+        Called on every rank: with `step` 0 as the run is entered, and by `run.add_state`.
+        `capture()` returns what a snapshot would hold for the entry. Change nothing.
+        """
+
     @hookspec(firstresult=True)
     def list_checkpoints(self, folder: Path) -> Sequence[Checkpoint] | None:
         """Return the committed checkpoints of the run in this folder, oldest first.
@@ -183,7 +193,7 @@ class StoreHooks:
         """Write this rank's shards of the `DTensor`s in the state. Called on every rank but 0.
 
         Return a report, or a future of one, for rank 0's `snapshot.wait_for_shards()`. Of the other
-        store hooks, those ranks call only those that list, load and check.
+        store hooks, those ranks call only those that inspect, list, load and check.
 
         Rank 0 gathers all else that differs between the ranks, unless the store has the attribute
         `saves_own_state = True` and every rank sees the folder. Then this hook is called at every

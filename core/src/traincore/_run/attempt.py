@@ -39,9 +39,11 @@ from traincore._run.outputs import RankZeroOutputs
 from traincore._run.settings import Settings
 from traincore._run.shutdown import Shutdown
 from traincore._signals import SignalHandler
+from traincore._state import entries
 from traincore._state.first_steps import undoing_first_steps
 from traincore._state.layout import Layout
 from traincore._state.registry import StateRegistry
+from traincore._state.skipped import capturer
 from traincore._types.checkpoints import Snapshot
 from traincore._types.events import Alert, Outcome
 from traincore._types.position import Position
@@ -93,6 +95,8 @@ class Attempt:
                     self._settings, self._plugins, self.position, self._held
                 )
             self._held.callback(self.registry.close_checkpoint)
+            for name, thing in self.registry.state.items():
+                self._show_to_store(name, thing)
             self._resume()
             self._check_state_can_be_saved()
             names = self._ranks.exchange(_START, {plugin.name for plugin in self._plugins.named})
@@ -112,6 +116,8 @@ class Attempt:
         if name in self.registry.state or self._saver is None:
             self.registry.add(name, thing)  # it refuses another object under the same name
             return
+        entries.check_entries({name: thing})
+        self._show_to_store(name, thing)
         applied = self.on_change.restore_and_compare(
             {name: thing}, partial(self.registry.add, name, thing)
         )
@@ -172,6 +178,12 @@ class Attempt:
             raise replacement
 
     # Opening
+
+    def _show_to_store(self, name: str, thing: object) -> None:
+        if self._plugins.store is not None:
+            self._plugins.store_hooks.inspect_entry(
+                name=name, entry=thing, capture=capturer(name, thing), step=self.position.step
+            )
 
     def _resume(self) -> None:
         settings, ranks = self._settings, self._ranks

@@ -4,12 +4,12 @@ A loaded snapshot has a tensor on the meta device in the place of each, and a `c
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 
 from traincore._state import entries
+from traincore._state.first_steps import undoing_first_steps
 
 Complete = Callable[[str, Any, Callable[[], Any]], Any]
 
@@ -25,7 +25,11 @@ def completed(
 
 
 def capturer(name: str, thing: object) -> Callable[[], Any]:
-    return partial(lambda entry: entries.capture(entry)[name], {name: thing})
+    def capture() -> Any:
+        with undoing_first_steps():
+            return entries.capture({name: thing})[name]
+
+    return capture
 
 
 def without_skipped(tree: Any) -> Any:

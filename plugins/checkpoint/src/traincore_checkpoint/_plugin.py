@@ -1,6 +1,6 @@
 """The `checkpoint` plugin: its options, and the hooks that tie its parts to a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -109,6 +109,13 @@ class Checkpoints:
         except DamagedCheckpointError as error:
             # A restart needs no checkpoint and lists none, so the error waits for a listing.
             self._mirror_damage = error
+
+    @hookimpl
+    def inspect_entry(
+        self, name: str, entry: object, capture: Callable[[], Any], step: int
+    ) -> None:
+        assert self._script is not None
+        self._script.note_entry(name, entry, capture, step)
 
     @hookimpl
     def list_checkpoints(self, folder: Path) -> list[Checkpoint]:
