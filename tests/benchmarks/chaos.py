@@ -1,4 +1,4 @@
-"""Kill real runs at random moments, mixed with other faults, and count what came out wrong."""
+"""Kill real runs at random moments, with other faults and commands, and count what went wrong."""
 
 import multiprocessing
 import os
@@ -13,9 +13,11 @@ from dataclasses import replace
 
 import traincore
 from benchmarks.harness import quiet, scratch, seconds
+from benchmarks.steering import PHASE, Steering
 from support import tensorboard_reader
-from support.processes import run_child
+from support.processes import Child
 from support.training import Job, Parts, plain, timeless, timeless_csv, train
+from traincore._sinks import dispatcher
 from traincore_checkpoint import _overlap, _staging
 from traincore_checkpoint._frozen.digests import digest_of
 from traincore_checkpoint._frozen.shared_files import read_places
@@ -43,6 +45,7 @@ CHECKPOINT_OPTIONS = [
     for overlap in (False, True)
 ]
 FAULTS = ["SIGKILL"] * 7 + ["SIGTERM", "failed writes", "damage"]
+SHARE_WITH_COMMAND = 0.3  # of the starts, for a command before one and again for one beside it
 
 
 def with_options(job, options):
@@ -59,6 +62,7 @@ def suffer(folder, job, fault, delay):
             os.kill(os.getpid(), signal.SIGKILL)
 
     _index.SPACING = 1000  # so that these short runs have some, as long ones do
+    dispatcher.TICK = 0.05  # so that they live to see a command
     if job.plugins["checkpoint"]["overlap"]:
         # So that these small tensors are copied and hashed later, as large ones are.
         _staging._LARGE = _overlap._WORTH_A_HOOK = 1
@@ -93,18 +97,29 @@ def damage(folder, job, chance):
 
 
 def rows_of(folder):
+    """Without the reports, which `Steering` counts."""
+    records = enumerate(row[1:] for row in timeless(folder) if PHASE not in row)
+    lines = (row for row in timeless_csv(folder) if PHASE not in row)
     points = tensorboard_reader.read_scalars(folder).items()
-    on_board = [(tag, point) for tag, curve in points for point in curve]
-    return Counter(map(repr, [*timeless(folder), *timeless_csv(folder), *on_board]))
+    on_board = [(tag, point) for tag, curve in points if PHASE not in tag for point in curve]
+    return Counter(map(repr, [*records, *lines, *on_board]))
 
 
-def run_to_the_end(folder, job, longest_delay, chance, counts):
+def run_to_the_end(steering, job, longest_delay, chance, counts):
     for _ in range(500):
-        fault = chance.choice(FAULTS)
+        if chance.random() < SHARE_WITH_COMMAND:
+            steering.between_starts()
+        fault, folder = chance.choice(FAULTS), steering.folder
         if fault == "damage":
             counts["damaged checkpoints"] += damage(folder, job, chance)
             continue
-        child = run_child(suffer, folder, job, fault, chance.uniform(0, longest_delay))
+        with Child(suffer, folder, job, fault, delay := chance.uniform(0, longest_delay)) as child:
+            if chance.random() < SHARE_WITH_COMMAND:
+                steering.beside_the_run(chance.uniform(0, delay))
+            child.wait()
+        steering.after_start()
+        if child.code == 0 and traincore.read_run(folder).status == "stopped":
+            continue
         if child.code == 0 and fault != "failed writes":
             return child.result
         if fault == "SIGKILL" and child.code != -signal.SIGKILL:
@@ -119,7 +134,7 @@ def main(kills=KILLS):
         ["benchmarks.chaos", "traincore_checkpoint._plugin", "traincore._run.run", *plugins]
     )
     chance, counts = random.Random(0), Counter()
-    wrong = Counter(dict.fromkeys(("wrong weights", "lost rows", "doubled rows"), 0))
+    wrong = Counter(dict.fromkeys(("wrong weights", "lost rows", "doubled rows", "lost pins"), 0))
     jobs = [with_options(job, options) for job in JOBS for options in CHECKPOINT_OPTIONS]
     with scratch() as root:
         expected, delays = [], []
@@ -130,8 +145,16 @@ def main(kills=KILLS):
             delays.append(max(0.7, took / 3))  # so that a slow or busy machine makes progress
         while counts["SIGKILL"] < kills or counts["runs"] < len(jobs):
             index, folder = counts["runs"] % len(jobs), root / str(counts["runs"])
-            result = run_to_the_end(folder, jobs[index], delays[index], chance, counts)
-            (weights, rows), found = expected[index], rows_of(folder)
+            steering = Steering(folder, chance, counts)
+            result = run_to_the_end(steering, jobs[index], delays[index], chance, counts)
+            (weights, rows), found = expected[index], rows_of(steering.folder)
+            if steering.skips:
+                with quiet():
+                    weights = steering.unbroken_run(
+                        other := root / f"{folder.name}-skips", jobs[index]
+                    )
+                rows = rows_of(other)
+            wrong.update(steering.faults())
             wrong["wrong weights"] += result != weights
             wrong["lost rows"] += (rows - found).total()
             wrong["doubled rows"] += (found - rows).total()

@@ -16,7 +16,8 @@ from traincore.testing import train
 from traincore_console import Console
 
 DRAWN = [word for word in re.findall(r"\w+", hook_reference.DIAGRAM) if word in FAMILY_OF_HOOK]
-TESTED_BELOW = {"set_aside_checkpoints", "save_shards"}
+OF_COMMANDS = ["rewind_checkpoints", "publish_folder", "fork_checkpoint"]
+TESTED_BELOW = {"set_aside_checkpoints", "save_shards", *OF_COMMANDS}
 
 
 def vanished():
@@ -78,6 +79,16 @@ def test_set_aside_checkpoints_fires_on_a_restart_where_the_diagram_shows(tmp_pa
     fired = list(dict.fromkeys(hook for hook, _ in calls))
     assert "set_aside_checkpoints" in fired
     assert fired == [hook for hook in DRAWN if hook in fired]
+
+
+def test_a_rewind_and_a_fork_call_the_hooks_of_commands(tmp_path):
+    calls = []
+    train(folder := tmp_path / "run")
+    traincore.rewind(
+        folder, step := traincore.read_run(folder).attempts[0]["step"], store=spying_store(calls)
+    )
+    traincore.fork(folder, tmp_path / "fork", step, store=spying_store(calls))
+    assert [hook for hook, _ in calls if hook in OF_COMMANDS] == OF_COMMANDS
 
 
 def test_save_shards_fires_on_the_other_ranks_in_place_of_save_checkpoint(tmp_path):

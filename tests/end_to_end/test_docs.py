@@ -36,7 +36,7 @@ RUN_BY_OTHER_TESTS = [
     "comparing-runs.md",
     *("../README.md", "fit.md", "ranks.md", "using-a-model.md", "writing-plugins.md"),
     *("api.md", "hooks.md", "plugins/csv.md", "accelerate.md"),
-    *("plugins/lightning.md", "fabric.md"),
+    *("plugins/lightning.md", "fabric.md", "long-runs.md"),
 ]
 WITH_SETTINGS = [
     name

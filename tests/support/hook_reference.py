@@ -55,6 +55,11 @@ leaving the with block:                            |
   [wait_for_checkpoints]                           |
   on_run_end                                       |
   [close_store]                                    close_sink
+
+with no live run, in a command:
+  [rewind_checkpoints]         in a rewind
+  [publish_folder]             after a rewind or a report
+  [fork_checkpoint]            in a fork
 """
 
 _OPENING = f"""\

@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from traincore._state.objects.state import attributes
     from traincore._status.attempts import AttemptInfo, attempts
     from traincore._status.status import RunStatus, status
+    from traincore._steering.fork import fork
+    from traincore._steering.live import save, stop
+    from traincore._steering.report import report
+    from traincore._steering.rewind import Rewound, rewind
     from traincore._types.batches import Columns, RecordBatch, by_column
     from traincore._types.checkpoints import Checkpoint, SavedShards, Snapshot
     from traincore._types.errors import (
@@ -101,6 +105,7 @@ __all__ = [
     "Record",
     "RecordBatch",
     "ResumeChecked",
+    "Rewound",
     "Run",
     "RunInfo",
     "RunStatus",
@@ -125,6 +130,7 @@ __all__ = [
     "find_runs",
     "fit",
     "flatten_hparams",
+    "fork",
     "history",
     "hookimpl",
     "hookspec",
@@ -140,9 +146,13 @@ __all__ = [
     "read_run",
     "redact",
     "replace_atomically",
+    "report",
+    "rewind",
+    "save",
     "seed",
     "split_name",
     "status",
+    "stop",
     "sync_folder",
     "warn",
     "write_atomically",
@@ -172,6 +182,10 @@ _NAMES_BY_MODULE = {
     "_checkpointing.load": "Loaded load",
     "_status.attempts": "AttemptInfo attempts",
     "_status.status": "RunStatus status",
+    "_steering.fork": "fork",
+    "_steering.live": "save stop",
+    "_steering.report": "report",
+    "_steering.rewind": "Rewound rewind",
     "_media": "Audio Histogram Image Table Text",
     "_utils.messages": "redact warn",
     "_plugins.hookspecs": "hookimpl hookspec",

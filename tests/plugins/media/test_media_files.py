@@ -194,3 +194,11 @@ def test_a_file_larger_than_the_bound_is_left_out_and_costs_no_other(
     folder = log_once(tmp_path, values, max_mib=max_mib)
     assert [name[0] for name in files(folder)] == kept
     assert caplog.text.count("'run/b' at step 0 takes") == len(caplog.messages) == bool(max_mib)
+
+
+def test_the_start_after_a_rewind_sets_the_later_files_aside(tmp_path):
+    train(tmp_path, 6)
+    traincore.rewind(tmp_path, 3)
+    train(tmp_path, 4, word="again")
+    assert list(texts(tmp_path / "media").values()) == ["step 1", "step 2", "step 3", "again 4"]
+    assert list(texts(tmp_path / "media-superseded").values()) == ["step 4", "step 5", "step 6"]

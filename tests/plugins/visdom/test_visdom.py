@@ -482,3 +482,14 @@ def test_the_page_draws_the_curves_and_shows_text_as_text(server, folder, tab):
         assert page.locator(".content-text :is(pre, th, td)").all_text_contents().count(MARKUP) == 6
         assert page.locator("img[src=x]").count() == 0
         assert page.evaluate("window.ran") is None
+
+
+def test_the_curves_follow_a_rewind_and_show_a_report(server, folder):
+    plugins = {"checkpoint": {"every_steps": 2}, "visdom": {"url": server.url}}
+    with traincore.Run(folder, plugins=plugins, strict=True) as run:
+        train(run, 6)
+    traincore.report(folder, {"loss": 0.5}, step=2, name="bench")
+    traincore.rewind(folder, 4, skip_batches=1)
+    with traincore.Run(folder, plugins=plugins, strict=True) as run:
+        train(run, 6)
+    assert server.curves(folder.name)["loss"] == {"train": losses(5), "bench": [(2, 0.5)]}

@@ -438,3 +438,22 @@ assert not {"wandb", "traincore_wandb", "slack_sdk", "traincore_slack"} & set(sy
 """
     child = run_child(run_script, script, folder)
     assert child.code == 0, child.output
+
+
+def test_it_follows_a_rewind_and_a_fork_is_another_run(folder, unchecked):
+    def start(path):
+        plugins = {"checkpoint": {"every_steps": 2}, "wandb": {}}
+        with traincore.Run(path, plugins=plugins, strict=True) as run:
+            train(run, 6)
+
+    start(folder)
+    traincore.report(folder, {"score": 0.5}, step=2, name="bench")
+    traincore.rewind(folder, 4, skip_batches=1)
+    fork = traincore.fork(folder, folder.with_name("fork"), 4)
+    start(folder)
+    start(folder.with_name("fork"))
+    ours, forks = read_offline(folder), read_offline(folder.with_name("fork"))
+    assert curve(ours, "train/loss") == [*losses(range(1, 7)), (5, 1 / 6)]
+    assert curve(forks, "train/loss") == [*losses(range(1, 5)), (5, 1 / 6)]
+    assert curve(ours, "bench/score") == curve(forks, "bench/score") == [(2, 0.5)]
+    assert forks[0].id == fork.id != ours[0].id == ours[1].id

@@ -72,6 +72,7 @@ def load(
     state: Mapping[str, object] | None = None,
     which: Literal["last", "best"] = "last",
     *,
+    step: int | None = None,
     store: object = None,
 ) -> Loaded:
     """Read a checkpoint, and restore `state` from it if that is given. Changes nothing on disk.
@@ -80,10 +81,13 @@ def load(
         path: A run's folder, or one checkpoint.
         state: The entries to restore in place. The checkpoint may hold more.
         which: For a run's folder: the newest whole checkpoint, or the best by the store's monitor.
+        step: For a run's folder: the checkpoint that was saved at this step.
         store: The name or an instance of the store that wrote it, if `run.json` does not say.
     """
     if which not in ("last", "best"):
         raise ConfigError(f'which must be "last" or "best", but it is {which!r}.')
+    if step is not None and which == "best":
+        raise ConfigError('Give step= or which="best", not both.')
     path = Path(path).expanduser().absolute()
     if not path.exists():
         raise ConfigError(f"There is nothing at {path}. Name a run's folder or a checkpoint.")
@@ -97,11 +101,14 @@ def load(
     reader = CheckpointReader(store_for(path, store), live, assemble)
     if (path / RUN_FILE).exists():
         order = list if which == "last" else partial(_best_last, folder=path)
-        if (found := reader.load_newest(path, order)) is None:
+        found = reader.load_newest(path, order) if step is None else reader.load_step(path, step)
+        if found is None:
             raise ConfigError(f"The run in {path} has no checkpoint.")
         path, snapshot = found.checkpoint.path, found.snapshot
     else:
         snapshot = reader.load(path)
+        if step not in (None, snapshot.step):
+            raise ConfigError(f"{path} is the checkpoint of step {snapshot.step}, not {step!r}.")
     if state is not None:
         _restore(read[path], live, path)
     return Loaded(

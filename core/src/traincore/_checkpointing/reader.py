@@ -16,6 +16,11 @@ from traincore._types.checkpoints import Checkpoint, Snapshot
 from traincore._types.errors import CheckpointError, ConfigError, DamagedCheckpointError
 from traincore._utils.messages import warn
 
+_ALL_DAMAGED = (
+    "Every checkpoint of this run is damaged:",
+    "Restore one from a copy, or move them all away to start from step 1.",
+)
+
 
 class WholeCheckpoint(NamedTuple):
     """A checkpoint that was verified and loaded."""
@@ -59,20 +64,20 @@ class CheckpointReader:
         self,
         folder: Path,
         order: Callable[[Sequence[Checkpoint]], Sequence[Checkpoint]] = tuple,
+        if_damaged: tuple[str, str] = _ALL_DAMAGED,
     ) -> WholeCheckpoint | None:
         """Load the newest whole checkpoint, or return None if the run has none.
 
-        `order` sorts the listing, which is then tried from its end.
+        `order` sorts the listing, which is then tried from its end. `if_damaged` has the first and
+        last lines of the error for when none of those is whole.
         """
         damage: dict[Path, str] = {}
         listed = self.list(folder)
         while listed:
             untried = [each for each in order(listed) if each.path not in damage]
             if not untried:
-                raise DamagedCheckpointError(
-                    "\n  ".join(["Every checkpoint of this run is damaged:", *damage.values()])
-                    + "\nRestore one from a copy, or move them all away to start from step 1."
-                )
+                fact, fix = if_damaged
+                raise DamagedCheckpointError("\n  ".join([fact, *damage.values()]) + f"\n{fix}")
             path = untried[-1].path
             try:
                 snapshot = self.load(path)
@@ -90,6 +95,22 @@ class CheckpointReader:
                 warn(f"{problem} Using {path.name} instead.")
             return WholeCheckpoint(untried[-1], snapshot, [c for c in listed if c.path in damage])
         return None
+
+    def load_step(self, folder: Path, step: int) -> WholeCheckpoint:
+        """Load the run's last whole checkpoint of this step."""
+
+        def at_step(listed: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
+            if not (found := [each for each in listed if each.step == step]):
+                steps = ", ".join(map(str, sorted({each.step for each in listed})))
+                raise ConfigError(
+                    f"No checkpoint of {folder} is at step {step!r}. The steps are {steps}."
+                )
+            return found
+
+        if_damaged = f"The checkpoint of step {step} is damaged:", "Choose another step."
+        if (found := self.load_newest(folder, at_step, if_damaged)) is None:
+            raise ConfigError(f"The run in {folder} has no checkpoint.")
+        return found
 
     def _check_is_visible(self, path: Path) -> None:
         exists = self.ranks.exchange(PLACE, path.exists())

@@ -10,7 +10,8 @@ from typing import Any
 from traincore._checkpointing.reader import CheckpointReader
 from traincore._folder.command import without_secrets
 from traincore._folder.provenance import script_checksum
-from traincore._folder.run_file import RUN_FILE
+from traincore._folder.rewinds import gone_back_since
+from traincore._folder.run_file import RUN_FILE, RunInfo
 from traincore._types.checkpoints import Checkpoint, Snapshot
 from traincore._types.errors import ConfigError
 from traincore._utils.messages import warn
@@ -35,6 +36,8 @@ class ResumePoint:
     """The attempt that saved it ran to the script's end."""
     is_same_command: bool = False
     """The attempt that saved it had this attempt's command line."""
+    has_gone_back: bool = False
+    """A rewind or a fork came after that attempt, so what it did after saving no longer counts."""
 
     @property
     def attempt(self) -> int:
@@ -46,19 +49,19 @@ def find_resume_point(
     folder: Path,
     resume: str | os.PathLike[str],
     reader: CheckpointReader | None,
-    attempts: Attempts | None,
+    earlier: RunInfo | None,
 ) -> ResumePoint | None:
-    """Apply `Run(resume=)`. `reader` is None with no store, and `attempts` with no `run.json`."""
+    """Apply `Run(resume=)`. `reader` is None with no store, and `earlier` with no `run.json`."""
     if resume == "restart":
         return None
     if resume == "never":
-        if attempts is not None or (reader and reader.list(folder)):
+        if earlier is not None or (reader and reader.list(folder)):
             raise ConfigError(
                 f'{folder} already holds a run, and resume="never". '
                 'Choose another folder, and another mirror if it has one, or use resume="auto".'
             )
         return None
-    if reader is not None and (point := _own_checkpoint(reader, folder, attempts or ())):
+    if reader is not None and (point := _own_checkpoint(reader, folder, earlier)):
         return point
     if resume == "auto":
         return None
@@ -76,9 +79,10 @@ def find_resume_point(
 
 
 def _own_checkpoint(
-    reader: CheckpointReader, folder: Path, attempts: Attempts
+    reader: CheckpointReader, folder: Path, earlier: RunInfo | None
 ) -> ResumePoint | None:
     """The newest whole one, unless this script has already failed to resume from it."""
+    attempts = earlier.attempts if earlier else []
     failed = _failed_in_empty_pass(attempts)
 
     def by_preference(listed: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
@@ -89,13 +93,15 @@ def _own_checkpoint(
     point = ResumePoint(found.checkpoint, found.snapshot, is_own=True, damaged=found.damaged)
     if failed:
         point = _avoid_empty_pass(point, failed, reader.list(folder))
+    has_gone_back = bool(earlier and gone_back_since(earlier, point.attempt))
     outcomes = [a.get("outcome") for a in attempts if a.get("number", 0) >= point.attempt]
-    stop = None if "stopped" in outcomes else point.snapshot.internal["loop"].get("stop")
+    is_stop_over = has_gone_back or "stopped" in outcomes
     saver = next((each for each in attempts if each.get("number") == point.attempt), {})
     return replace(
         point,
-        stop=stop,
-        was_completed=saver.get("outcome") == "completed",
+        stop=None if is_stop_over else point.snapshot.internal["loop"].get("stop"),
+        has_gone_back=has_gone_back,
+        was_completed=saver.get("outcome") == "completed" and not has_gone_back,
         is_same_command=saver.get("command") == without_secrets(sys.argv),
     )
 

@@ -14,9 +14,13 @@ from traincore._version import __version__
 
 # By name: the module that holds it as `command`, and its line in the help.
 _BUILT_IN = {
+    "fork": ("fork", "Make a new run from a checkpoint of another."),
     "list-plugins": ("list_plugins", "List the installed plugins, or describe one."),
     "new-plugin": ("new_plugin", "Start a plugin package of your own."),
     "replay": ("replay", "Send a run's history to a sink."),
+    "rewind": ("rewind", "Make a run go on from an earlier checkpoint."),
+    "save": ("save", "Make a live run save a checkpoint."),
+    "stop": ("stop", "Make a live run save and stop."),
 }
 
 

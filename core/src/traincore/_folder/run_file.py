@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,20 @@ from traincore._utils.files import write_atomically
 from traincore._utils.messages import warn
 
 RUN_FILE = "run.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_FEATURES = {
+    "rewinds",
+    "parent",
+}  # the fields that make it format 2, which the first release refuses
 _LOCK_FILE = ".lock"
+_BRIEF_LOCK_FILE = ".brief-lock"
 _LOCK_TIMEOUT = 0.3  # seconds: longer than a reader's probe, or a killed writer's exit
 
 _held_locks: set[int] = set()
+
+
+class FolderInUseError(ConfigError):
+    """Another live process holds the folder's lock."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +47,10 @@ class RunInfo:
     """The name of the plugin that wrote the checkpoints."""
     attempts: list[dict[str, Any]] = field(default_factory=list)
     """One for each start, oldest first, with the fields that docs/run-folder.md lists."""
+    rewinds: list[dict[str, Any]] = field(default_factory=list)
+    """One for each rewind, oldest first, likewise."""
+    parent: dict[str, Any] | None = None
+    """For a fork: the run and the step that it was made from."""
 
 
 def read_run(path: str | os.PathLike[str]) -> RunInfo:
@@ -46,7 +59,7 @@ def read_run(path: str | os.PathLike[str]) -> RunInfo:
     info = read_run_file(folder)
     if info is None:
         raise ConfigError(f"{folder} is not a run's folder: it has no {RUN_FILE}.")
-    if info.status == "running" and not _has_writer(folder):
+    if info.status == "running" and not has_writer(folder):
         # It may have ended just now, and another attempt may even have started.
         attempts, info = len(info.attempts), read_run_file(folder) or info
         if info.status == "running" and len(info.attempts) == attempts:
@@ -58,10 +71,11 @@ def read_run_file(folder: Path) -> RunInfo | None:
     file = folder / RUN_FILE
     try:
         data = json.loads(file.read_bytes())
-        if data["format_version"] > FORMAT_VERSION:
+        version, features = data["format_version"], set(data.get("features", ()))
+        if version > (FORMAT_VERSION if features and features <= _FEATURES else 1):
             raise HistoryError(
-                f"{file} has format version {data['format_version']}, and this traincore reads "
-                f"up to {FORMAT_VERSION}. Upgrade traincore."
+                f"{file} has format version {version}, and this traincore reads up to "
+                f"{FORMAT_VERSION}, with {' and '.join(sorted(_FEATURES))}. Upgrade traincore."
             )
         return RunInfo(
             id=str(data["id"]),
@@ -69,6 +83,8 @@ def read_run_file(folder: Path) -> RunInfo | None:
             hparams=dict(data["hparams"]),
             store=data["store"],
             attempts=[dict(attempt) for attempt in data["attempts"]],
+            rewinds=[_going_back(each, "number") for each in data.get("rewinds", ())],
+            parent=_going_back(data["parent"], "attempt") if "parent" in data else None,
         )
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -79,8 +95,18 @@ def read_run_file(folder: Path) -> RunInfo | None:
         ) from error
 
 
+def _going_back(entry: dict[str, Any], number: str) -> dict[str, Any]:
+    for name in (number, "step", "skip_batches"):
+        if type(entry[name]) is not int or not 0 <= entry[name] < 2**63:
+            raise ValueError(f"{name} is no count")
+    return entry
+
+
 def write_run_file(folder: Path, info: RunInfo) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **asdict(info)}, indent=2)
+    fields = {name: each for name, each in asdict(info).items() if each or name not in _FEATURES}
+    features = sorted(_FEATURES & fields.keys())
+    version = {"format_version": FORMAT_VERSION, "features": features} if features else {}
+    text = json.dumps({"format_version": 1, **version, **fields}, indent=2)
     try:
         write_atomically(folder / RUN_FILE, f"{text}\n".encode())
     except OSError as error:
@@ -88,19 +114,29 @@ def write_run_file(folder: Path, info: RunInfo) -> None:
 
 
 @contextmanager
-def lock_run(path: str | os.PathLike[str]) -> Iterator[None]:
+def lock_run(path: str | os.PathLike[str], *, brief: bool = False) -> Iterator[None]:
     """Be the only writer of a run's folder. Raises `ConfigError` if a live process is.
 
-    The kernel drops the lock when its process dies, however that happens.
+    The kernel drops the lock when its process dies, however that happens. `brief` promises a short
+    change: a start of the run, or another writer, then waits for it and is not refused.
     """
     folder = Path(path)
+    with (
+        _locked(folder, _BRIEF_LOCK_FILE, is_patient=True) if brief else nullcontext(),
+        _locked(folder, _LOCK_FILE, is_patient=not brief),
+    ):
+        yield
+
+
+@contextmanager
+def _locked(folder: Path, name: str, *, is_patient: bool) -> Iterator[None]:
     try:
-        descriptor = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(folder / name, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error}. Choose another folder.") from error
     _held_locks.add(descriptor)
     try:
-        _acquire(descriptor, folder)
+        _acquire(descriptor, folder, is_patient)
         yield
     finally:
         if descriptor in _held_locks:
@@ -108,7 +144,8 @@ def lock_run(path: str | os.PathLike[str]) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _acquire(descriptor: int, folder: Path) -> None:
+def _acquire(descriptor: int, folder: Path, is_patient: bool) -> None:
+    """A patient caller waits for as long as a brief change takes."""
     deadline = time.monotonic() + _LOCK_TIMEOUT
     while True:
         try:
@@ -117,8 +154,10 @@ def _acquire(descriptor: int, folder: Path) -> None:
             if error.errno not in (errno.EAGAIN, errno.EACCES):
                 warn(f"{folder} cannot be locked ({error}). Start only one process at a time.")
                 return
-            if time.monotonic() > deadline:
-                raise ConfigError(
+            if is_patient and _is_locked(folder / _BRIEF_LOCK_FILE):
+                deadline = time.monotonic() + _LOCK_TIMEOUT
+            elif time.monotonic() > deadline:
+                raise FolderInUseError(
                     f"{folder} is being written by {_writer_of(folder)}. "
                     "Wait for it, stop it, or choose another folder."
                 ) from None
@@ -139,9 +178,13 @@ def this_process() -> dict[str, Any]:
     return {"pid": os.getpid(), "host": socket.gethostname()}
 
 
-def _has_writer(folder: Path) -> bool:
+def has_writer(folder: Path) -> bool:
+    return _is_locked(folder / _LOCK_FILE)
+
+
+def _is_locked(path: Path) -> bool:
     try:
-        with (folder / _LOCK_FILE).open("rb") as file:
+        with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except FileNotFoundError:
         return False

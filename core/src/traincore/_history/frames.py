@@ -5,6 +5,7 @@ A frame holds a batch of consecutive records. docs/run-folder.md describes the f
 
 import os
 import struct
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple, TypeVar
@@ -104,6 +105,13 @@ def skip_to(file: BinaryIO, number: int) -> int:
         else:
             end = middle
     return offset
+
+
+def missing_bytes(file: BinaryIO) -> int:
+    """How many bytes the last frame lacks, if a kill tore it."""
+    start = skip_to(file, sys.maxsize)
+    end = max((frame.end for frame in scan(file, start)), default=start)
+    return max(end - file.seek(0, os.SEEK_END), 0)
 
 
 def decode(file: BinaryIO, frame: FrameHeader, after: int, last: int, parse: Parser[T]) -> T | None:

@@ -16,12 +16,18 @@ from traincore._utils.files import sync_folder, write_atomically
 class JournalWriter:
     """Creates the file, and appends a frame for each batch of records."""
 
-    def __init__(self, run_folder: Path, attempt: int, inherits: list[Span]) -> None:
+    def __init__(self, run_folder: Path, attempt: int, inherits: list[Span] | None) -> None:
+        """With None for `inherits`, it goes on with the file of an attempt that is over."""
         self._path = journal_file(run_folder, attempt)
         with self._as_history_error():
-            self._path.parent.mkdir(exist_ok=True)
-            write_atomically(self._path, header(inherits))
-            sync_folder(run_folder)
+            if inherits is None:
+                # A reader jumps to the end of a torn frame, so the next must not start before it.
+                with self._path.open("r+b") as file:
+                    file.write(bytes(frames.missing_bytes(file)))
+            else:
+                self._path.parent.mkdir(exist_ok=True)
+                write_atomically(self._path, header(inherits))
+                sync_folder(run_folder)
             self._file = self._path.open("ab", buffering=0)
 
     def append(self, records: Sequence[Record]) -> None:

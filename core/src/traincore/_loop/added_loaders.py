@@ -9,8 +9,10 @@ from traincore._compat.dataloader import without_persistence
 from traincore._data.passes import LoaderPass
 from traincore._data.resumer import LoaderResumer
 from traincore._loop.counter import PassCounter
+from traincore._loop.skips import BatchSkips
 from traincore._state import generators
 from traincore._types.errors import ConfigError
+from traincore._types.names import is_evaluation
 
 T = TypeVar("T")
 
@@ -21,19 +23,35 @@ class AddedLoaders:
 
     resumer: LoaderResumer
     counter: PassCounter
+    skips: BatchSkips
     saved: dict[str, Mapping[str, Any] | None]
     """The position of each open pass that a resume has not taken up yet. None for no open pass."""
     before_draw: Callable[[], None] = lambda: None
     is_open: bool = True
+    can_skip: bool = True
+    """False once a loader was added whose batches the script counts."""
     _by_name: dict[str, "AddedLoader[Any]"] = field(default_factory=dict)
 
-    def add(self, name: str, loader: Iterable[T], *, replace: bool) -> "AddedLoader[T]":
+    @property
+    def has_any(self) -> bool:
+        return bool(self._by_name)
+
+    def add(
+        self, name: str, loader: Iterable[T], *, replace: bool, can_skip: bool = True
+    ) -> "AddedLoader[T]":
         if name in self._by_name and not replace:
             raise ConfigError(
                 f"A loader named {name!r} was added already. Rename it, or pass replace=True."
             )
+        self.can_skip &= can_skip
         added = self._by_name[name] = AddedLoader(name, loader, self)
         return added
+
+    def skip_if_due(self, name: str, batches: Iterator[Any]) -> None:
+        """Only a draw for training skips: not one for an evaluation, nor one in repeated code."""
+        is_training = not is_evaluation(self.counter.position.phase)
+        if self.is_open and self.can_skip and is_training and self.counter.fast_forward is None:
+            self.skips.drop(batches, name)
 
     def state_dict(self) -> dict[str, Mapping[str, Any] | None]:
         live = {name: each._position() for name, each in self._by_name.items()}
@@ -66,10 +84,12 @@ class AddedLoader(Generic[T]):
     def _cycle(self) -> Iterator[T]:
         yield from self._begin(goes_on=True)
         while True:
-            batches = self._begin(goes_on=False)
+            batches, dropped = self._begin(goes_on=False), self._owner.skips.dropped(self._name)
             try:
                 yield next(batches)
             except StopIteration:
+                if self._owner.skips.dropped(self._name) > dropped:  # a whole pass was skipped
+                    continue
                 raise ConfigError(f"The loader {self._name!r} has no batches to cycle.") from None
             yield from batches
 
@@ -113,6 +133,8 @@ class _AddedIterator(Generic[T]):
                 self.open(saved)
         if self.source is not None and not self.source.fetched:
             self.source.note_first_fetch()
+        if owner.skips.due:
+            owner.skip_if_due(self._name, self._batches)
         try:
             return next(self._batches)
         except StopIteration:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from traincore._checkpointing.saver import Saver
 from traincore._checkpointing.snapshots import LoopState
+from traincore._loop.outside_requests import OutsideRequests
 from traincore._loop.requests import Requests
 from traincore._plugins.control import BoundHooks
 from traincore._ranks.base import SingleProcess
@@ -32,6 +33,8 @@ class Boundaries:
     ranks: SingleProcess
     max_steps: int | None
     raise_background_errors: Callable[[], None]
+    outside: OutsideRequests | None
+    """None on every rank but 0."""
 
     def __post_init__(self) -> None:
         self.halted = False
@@ -62,6 +65,9 @@ class Boundaries:
         requests.due = False
         self.raise_background_errors()
         self._report_commit()
+        if self.outside is not None:
+            self.outside.apply(self.ranks.write)
+        requests.no_save |= requests.saves_paused
         if ends_epoch or self._is_time_to_decide():
             with self.signals.shielded():
                 self._agree()
@@ -115,6 +121,8 @@ class Boundaries:
             self.wait_for_commit()
             with self._counted_as_saving():
                 self._commit = saver.save(capture())
+            if self.outside is not None:
+                self.outside.note_save(self._commit)
             self._commit.add_done_callback(lambda _: self.requests.mark_due())
             self._report_commit()
             self._agree()  # a stop that came during the save needs no other save

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,8 @@ from traincore._loop.counter import PassCounter
 from traincore._loop.feeds import PAUSE, StepCount, StepFeed
 from traincore._loop.nesting import Level, Nesting, OpenLoop
 from traincore._loop.pass_settings import PassSettings
-from traincore._loop.requests import Requests
+from traincore._loop.requests import OUTSIDE_STOP, Requests
+from traincore._loop.skips import BatchSkips
 from traincore._loop.timers import Timers
 from traincore._loop.total_steps import TotalSteps
 from traincore._metrics.recorder import Recorder
@@ -53,6 +54,8 @@ class Loop:
     pass_settings: PassSettings
     resume_check: ResumeCheck
     ranks: SingleProcess
+    skip_counts: Mapping[int, int]
+    """How many batches to drop after a step, by step."""
 
     def __post_init__(self) -> None:
         self.nesting = Nesting()
@@ -63,7 +66,10 @@ class Loop:
         self._training: tuple[Pass, LoaderPass] | None = None
         self._pass_was_cut = False
         saved = self.counter.fast_forward.saved if self.counter.fast_forward else {}
-        self.added_loaders = AddedLoaders(self.loaders, self.counter, dict(saved.get("added", {})))
+        self._skips = BatchSkips(self.skip_counts, self.position.step, self.requests, self.timers)
+        self.added_loaders = AddedLoaders(
+            self.loaders, self.counter, self._skips, dict(saved.get("added", {}))
+        )
         if self.counter.fast_forward is not None and self.ranks.size > 1:
             state, warn = self.registry.state, self.loaders.warn_inexact
             restore_ddp = partial(self.ranks.ddp.restore, state, saved.get("ddp", {}), warn)
@@ -252,9 +258,11 @@ class Loop:
             "loaders": self.loaders.state_dict(),
             "added": self.added_loaders.state_dict(),
             "pass_settings": self.pass_settings.state_dict(),
-            "stop": self.requests.stop,
+            "stop": None if self.requests.stop == OUTSIDE_STOP else self.requests.stop,
             "names": list(self.recorder.names),
         }
+        if not self.added_loaders.can_skip:
+            saved["can_skip"] = False
         if wrappers := self.ranks.ddp.state_dict():
             saved["ddp"] = wrappers
         if self._training is not None:
@@ -310,12 +318,7 @@ class Loop:
                 yield None
                 return
             current, source = self._training = opened
-            expected = max((length or 0) - current.done, 0)
-            batches = with_group_sizes(
-                source.batches(), accumulate, expected, self.pass_settings.warn_of_read_ahead
-            )
-            if isinstance(loader, StepFeed):
-                batches = loader.batches()
+            batches = self._groups(loader, current, source, accumulate)
             end_early = partial(self._end_training, current, source, early=True)
             with self.nesting.open(Level.TRAINING, end_early, self.counter.end_pass) as open_loop:
                 yield current, batches, open_loop
@@ -331,6 +334,23 @@ class Loop:
                 self.pass_settings.end(current)
             self._end_training(current, source, early=False)
             self.counter.end_pass()
+
+    def _groups(
+        self, loader: object, current: Pass, source: LoaderPass, accumulate: int
+    ) -> Iterator[tuple[Any, int]]:
+        """The pass's batches, each with the size of its group, less any that are to be skipped."""
+
+        def group(batches: Iterator[T]) -> Iterator[tuple[T, int]]:
+            self._total.begin_pass(current, accumulate)
+            expected = max((current.length or 0) - current.done, 0)
+            warn = self.pass_settings.warn_of_read_ahead
+            return with_group_sizes(batches, accumulate, expected, warn)
+
+        if isinstance(loader, StepFeed):
+            return loader.batches()
+        if isinstance(loader, StepCount) and self.added_loaders.has_any:  # they hold the batches
+            return group(source.batches())
+        return self._skips.in_pass(current, source.batches(), group)
 
     def _open_training(
         self, loader: object, accumulate: int, length: int | None

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+OUTSIDE_STOP = "traincore stop"
+"""The reason for a stop that another process asked for. It ends only this attempt."""
+
 
 @dataclass(slots=True)
 class Requests:
@@ -13,6 +16,8 @@ class Requests:
     on_all_ranks: bool = False
     """Every rank asks for that checkpoint at this boundary, so it needs no vote."""
     no_save: bool = False
+    saves_paused: bool = False
+    """Batches were skipped, and no boundary may save until the next step has ended."""
     stop: str | None = None
     """The reason for a stop. It stays set once the loops have ended."""
 

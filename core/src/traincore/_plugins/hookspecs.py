@@ -175,6 +175,25 @@ class StoreHooks:
         """
 
     @hookspec
+    def rewind_checkpoints(self, folder: Path, step: int) -> None:
+        """For `traincore.rewind`: move the checkpoints of later steps aside. Delete none.
+
+        The folder is locked, and `read_run(folder).rewinds` has the rewind already. If a kill cuts
+        this short, `list_checkpoints` must leave the rest of them out by that entry.
+        """
+
+    @hookspec
+    def fork_checkpoint(self, checkpoint: Checkpoint, folder: Path, run_id: str) -> None:
+        """For `traincore.fork`: copy a checkpoint into a new run's folder, with that run's id."""
+
+    @hookspec
+    def publish_folder(self, folder: Path) -> None:
+        """A command has changed a run that is not live: update any copy that is kept elsewhere.
+
+        The folder is locked. The store has its default options, and should warn and not raise.
+        """
+
+    @hookspec
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
         """The folder is locked and the run will start: set the damaged aside, and tidy up."""
 
@@ -216,6 +235,9 @@ class SinkHooks:
     repeat. The pause doubles from 0.25 to 30 seconds, unless the exception has a `retry_after` in
     seconds. Nothing else is delivered meanwhile, so never raise for a value that the back end
     will always refuse: correct it or skip it. A sink has no control or store hooks.
+
+    A sink that writes nowhere but in the run's folder can set `is_local = True`. A rewind, a fork
+    or a report then opens it at once, as a replay does, with none of the script's options.
 
     A plugin whose sink hooks are all wrappers is not a sink. It wraps each sink's calls, on that
     sink's thread, and its error counts as that sink's. A sink's own wrappers wrap only itself.

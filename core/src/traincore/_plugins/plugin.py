@@ -12,6 +12,7 @@ from traincore._plugins.hookspecs import FAMILY_OF_HOOK
 from traincore._types.errors import ConfigError
 
 _ESSENTIAL_STORE_HOOKS = ("save_checkpoint", "list_checkpoints", "load_checkpoint")
+_LATER_HOOKS = ("set_aside_checkpoints", "rewind_checkpoints", "fork_checkpoint", "publish_folder")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Plugin:
         who = subject(self.name, self.origin)
         for hook, family in FAMILY_OF_HOOK.items():
             # Released plugins may have methods with the names of hooks that were added later.
-            is_reserved = family != "setup" and hook != "set_aside_checkpoints"
+            is_reserved = family != "setup" and hook not in _LATER_HOOKS
             method = inspect.getattr_static(self.instance, hook, None)
             if is_reserved and hook not in self.hooks and inspect.isroutine(method):
                 raise ConfigError(

@@ -21,6 +21,7 @@ from traincore._checkpointing.step_watch import StepWatch
 from traincore._compat.dataloader import is_waiting_for_worker
 from traincore._data.resumer import LoaderResumer
 from traincore._folder.provenance import script_checksum
+from traincore._folder.rewinds import skips_of
 from traincore._loop.boundaries import Boundaries
 from traincore._loop.counter import PassCounter
 from traincore._loop.fast_forward import FastForward
@@ -83,6 +84,7 @@ class Attempt:
         self._saver: Saver | None = None
         self._outputs: RankZeroOutputs | None = None
         self._only_evaluated = False
+        self._skip_counts: dict[int, int] = {}
         self._held = ExitStack()
 
     def open(self, world_size: int, batch_outputs: dict[str, Any]) -> None:
@@ -187,14 +189,15 @@ class Attempt:
 
     def _resume(self) -> None:
         settings, ranks = self._settings, self._ranks
-        earlier = self._outputs.earlier if self._outputs else None
-        attempts = ranks.broadcast(_START, lambda: earlier.attempts if earlier else None)
+        earlier = ranks.broadcast(_START, lambda: self._outputs.earlier if self._outputs else None)
+        if earlier is not None and settings.resume != "restart":
+            self._skip_counts = skips_of(earlier)
         reader, live = None, Layout(self.registry.state)
         if self._plugins.store is not None:
             self._rank_saves = RankSaves(ranks, live)
             assemble = partial(for_resume, live=live, ranks=ranks)
             reader = CheckpointReader(self._plugins.store_hooks, live, assemble, ranks)
-        point = find_resume_point(settings.folder, settings.resume, reader, attempts)
+        point = find_resume_point(settings.folder, settings.resume, reader, earlier)
         compare = partial(OnChange, settings.on_change, settings.hparams, ranks)
         if point is not None:
             live.forget_contents()
@@ -206,7 +209,7 @@ class Attempt:
         if reader is not None:
             with undoing_first_steps():
                 self.on_change.restore_and_compare(self.registry.state, restore=lambda: None)
-        if earlier is not None and settings.resume != "restart":
+        if earlier is not None and settings.resume != "restart" and ranks.rank == 0:
             warn(
                 f"no checkpoint to resume from in {settings.folder}, so the run starts again from "
                 "step 1. The earlier records stay in its history folder."
@@ -229,7 +232,7 @@ class Attempt:
     def _open_outputs(self) -> None:
         if (outputs := self._outputs) is not None:
             hparams = self.on_change.hparams_in_force()
-            outputs.open(self.resumed, hparams, self._ranks.size, self.requests.mark_due)
+            outputs.open(self.resumed, hparams, self._ranks.size, self.requests)
             self._ranks.connect(outputs.dispatcher.write, outputs.dispatcher.send_event)
             self._ranks.listen("alert", lambda rank, text: self.alert(f"rank {rank}: {text}"))
             self._ranks.listen("traceback", outputs.post_mortem.write_traceback)
@@ -274,6 +277,7 @@ class Attempt:
             ranks=ranks,
             max_steps=self._settings.max_steps,
             raise_background_errors=self._raise_errors,
+            outside=outputs.outside if outputs else None,
         )
         self.loop = Loop(
             hooks=self._hooks,
@@ -287,6 +291,7 @@ class Attempt:
             counter=PassCounter(position, registry, fast_forward, boundaries.stop_if_asked),
             pass_settings=PassSettings(resumed),
             resume_check=check,
+            skip_counts=self._skip_counts,
             ranks=ranks,
         )
         self.user_loop = UserLoop(self.loop)
@@ -309,7 +314,8 @@ class Attempt:
         assert outputs is not None
         if resumed is not None:
             is_comparable = resumed.is_own and saved_ranks(resumed.snapshot) == self._ranks.size
-            attempt = resumed.attempt if is_comparable and not self.on_change.has_applied else None
+            is_meant_to_differ = self.on_change.has_applied or resumed.has_gone_back
+            attempt = resumed.attempt if is_comparable and not is_meant_to_differ else None
             steps = outputs.verifier.expect(attempt, resumed.snapshot.step)
         return outputs.run_file.run_id, outputs.run_file.attempt, steps
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from traincore._checkpointing.resume_point import Attempts, ResumePoint
+from traincore._history import reports
 from traincore._history.lineage import ENDLESS, Span, lineage
 from traincore._history.reader import JournalReader
 from traincore._types.records import Record
@@ -63,7 +64,10 @@ class EarlierEvaluations:
 
     def _read(self, spans: list[Span]) -> Iterator[Record]:
         """The records after the checkpoint that are still at its step, less those of steps."""
+        reported = reports.entered(self._folder)  # these are kept by other means
         for record in JournalReader(self._folder, spans).read(self._checkpoint_record, ENDLESS):
+            if reports.key_of(record) in reported:
+                continue
             if record.step > self._step:
                 return
             if record.phase != "train" and record.values:

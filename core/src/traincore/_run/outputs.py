@@ -9,8 +9,11 @@ from typing import Any
 from traincore._checkpointing.resume_point import ResumePoint
 from traincore._folder.post_mortem.writer import PostMortem
 from traincore._folder.run_file import RUN_FILE, RunInfo, lock_run, read_run_file
+from traincore._history import reports
 from traincore._history.sink_info import SinkInfo
 from traincore._history.writer import JournalWriter
+from traincore._loop.outside_requests import OutsideRequests
+from traincore._loop.requests import Requests
 from traincore._plugins.manager import PluginManager
 from traincore._resume_check.verifier import Verdict, Verifier
 from traincore._run.evaluations import EarlierEvaluations
@@ -31,6 +34,7 @@ class RankZeroOutputs:
     run_file: RunFileWriter
     dispatcher: RecordDispatcher
     verifier: Verifier
+    outside: OutsideRequests
 
     def __init__(
         self, settings: Settings, plugins: PluginManager, position: Position, held: ExitStack
@@ -57,9 +61,10 @@ class RankZeroOutputs:
         resumed: ResumePoint | None,
         hparams_in_force: Mapping[str, Any],
         world_size: int,
-        on_error: Callable[[], None],
+        requests: Requests,
     ) -> None:
-        """Start to write. `on_error` is called, on any thread, when `raise_errors` has news."""
+        """Start to write. `requests` is marked due, on any thread, when `raise_errors` has news."""
+        on_error = requests.mark_due
         settings, folder, plugins = self._settings, self._settings.folder, self._plugins
         if resumed is not None and resumed.is_own:
             attempts = self.earlier.attempts if self.earlier else []
@@ -69,6 +74,10 @@ class RankZeroOutputs:
         if self.earlier is None:
             self._claim_new_folder()
         self.run_file = RunFileWriter(folder, self.earlier, resumed, self._pace)
+        self.outside = OutsideRequests(
+            folder, self.run_file.attempt, requests, can_save=self._store is not None
+        )
+        self._held.callback(self.outside.close)
         self.run_file.start(
             settings.hparams,
             plugins.store.name if plugins.store else None,
@@ -83,6 +92,8 @@ class RankZeroOutputs:
                 self._store.set_aside_checkpoints(folder=folder)
             self._store.open_store(folder=folder, damaged=resumed.damaged if resumed else ())
         try:
+            kept_step = resumed.snapshot.step if resumed and resumed.is_own else -1
+            reports.carry_over(folder, inherits, kept_step)
             journal = JournalWriter(folder, self.run_file.attempt, inherits)
         except BaseException:
             if self._store is not None:
@@ -102,6 +113,7 @@ class RankZeroOutputs:
         self.dispatcher = RecordDispatcher(
             journal, self._sinks, last_number=info.cut, progress=self._on_tick, on_error=on_error
         )
+        self.outside.start(self.dispatcher)
         self.verifier = Verifier(folder, self.run_file.attempt, self._report_verdict)
 
     def send_event(self, kind: Callable[..., Event], **fields: Any) -> None:
@@ -122,8 +134,9 @@ class RankZeroOutputs:
         shutdown.call(self.verifier.close)
         if not self._position.steps_begun:
             shutdown.call(self._keep_earlier_evaluations)
+        shutdown.call(self.outside.finish)
         shutdown.call(partial(self.dispatcher.close, has_failed=shutdown.error is not None))
-        shutdown.call(self.dispatcher.raise_error)
+        shutdown.call(self._finish_journal)
         shutdown.call(lambda: self.post_mortem.write_traceback(0, outcome().traceback))
         shutdown.call(lambda: self.run_file.end(outcome(), **ending))
         self._sinks.begin_closing(outcome(), timeout)
@@ -135,7 +148,12 @@ class RankZeroOutputs:
         progress = self._pace.look()
         self.run_file.heartbeat()
         self.post_mortem.flush()
+        self.outside.poll()
         return progress
+
+    def _finish_journal(self) -> None:
+        self.dispatcher.raise_error()
+        reports.write_waiting(self._settings.folder)  # which clears those that the journal has
 
     def _report_verdict(self, verdict: Verdict) -> None:
         if verdict.result != (self.resume_check or "unchecked") or verdict.has_rounding:

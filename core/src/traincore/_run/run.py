@@ -263,25 +263,44 @@ class Run:
 
     @overload
     def add_loader(
-        self, name: str, loader: Iterable[T], *, cycle: Literal[True], replace: bool = False
+        self,
+        name: str,
+        loader: Iterable[T],
+        *,
+        cycle: Literal[True],
+        replace: bool = False,
+        can_skip: bool = True,
     ) -> Iterator[T]: ...
 
     @overload
     def add_loader(
-        self, name: str, loader: Iterable[T], *, cycle: bool = False, replace: bool = False
+        self,
+        name: str,
+        loader: Iterable[T],
+        *,
+        cycle: bool = False,
+        replace: bool = False,
+        can_skip: bool = True,
     ) -> Iterable[T]: ...
 
     def add_loader(
-        self, name: str, loader: Iterable[T], *, cycle: bool = False, replace: bool = False
+        self,
+        name: str,
+        loader: Iterable[T],
+        *,
+        cycle: bool = False,
+        replace: bool = False,
+        can_skip: bool = True,
     ) -> Iterable[T]:
         """Return a stand-in for a loader that is drawn from by hand, whose position is saved.
 
         Iterate it as you would the loader. With `cycle`, it is an iterator that never ends.
         With `replace`, it takes the place of an earlier loader of that name, if there is one.
+        A loop that counts its batches passes `can_skip=False`, so that a rewind refuses to skip.
         """
         check_name(name, "A loader's name")
         _length(loader, None)
-        added = self._loop().added_loaders.add(name, loader, replace=replace)
+        added = self._loop().added_loaders.add(name, loader, replace=replace, can_skip=can_skip)
         return added._cycle() if cycle else added
 
     # Logging and hooks

@@ -34,7 +34,7 @@ class RunFileWriter:
         self._pace = pace
         self._last_heartbeat = 0.0
         self.run_id = self._info.id
-        numbers = [attempt.get("number", 0) for attempt in self._info.attempts]
+        numbers = [each.get("number", 0) for each in (*self._info.attempts, *self._info.rewinds)]
         self.attempt: int = max([latest_attempt(folder), own.attempt if own else 0, *numbers]) + 1
 
     def start(self, hparams: dict[str, Any], store: str | None, **fields: Any) -> None:

@@ -13,7 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from traincore._folder.rewinds import gone_back_since
 from traincore._folder.run_file import RunInfo, lock_run, read_run
+from traincore._history.bisection import last_number
 from traincore._history.lineage import ENDLESS, FOLDER, Span, latest_attempt, lineage
 from traincore._history.reader import JournalReader
 from traincore._history.sink_info import SinkInfo
@@ -46,18 +48,9 @@ def replay(
 ) -> ReplayResult:
     """Raises `SinkError` unless the sink took all of the history and closed."""
     with _exclusive_access(folder, plugin) as run:
-        attempt = latest_attempt(folder)
-        spans = lineage(folder, attempt)
+        spans = lineage(folder, latest_attempt(folder))
         last, count = _last_record_and_count(folder, spans)
-        info = SinkInfo(
-            run_id=run.id,
-            run_folder=folder,
-            folder=folder / SINKS_FOLDER / plugin.folder_name,
-            hparams=run.hparams,
-            attempt=attempt,
-            cut=last.number,
-            replaying=True,
-        )
+        info = _info(folder, run, plugin, last.number)
         worker = _ReplayWorker(manager, plugin, info, spans, from_start=from_start)
         # The sink would delete the records that the history lacks, and may hold the only copy.
         if (taken := worker.taken_before()) and (taken > last.number or count < last.number):
@@ -69,6 +62,32 @@ def replay(
             worker, _outcome(run, last), timeout, lambda: _has_taken_over(folder, run, plugin)
         )
     return ReplayResult(last.number, last.number - worker.began_at, last.step, run.status)
+
+
+def catch_up(
+    folder: Path, run: RunInfo, manager: PluginManager, plugin: Plugin, *, timeout: float
+) -> None:
+    """Like `replay`, for a caller that holds the folder's lock. It reads only the history's end."""
+    spans = lineage(folder, latest_attempt(folder))
+    number = last_number(folder, spans)
+    last = next(JournalReader(folder, spans).read(max(number - 1, 0), number), None)
+    info = _info(folder, run, plugin, number)
+    worker = _ReplayWorker(manager, plugin, info, spans, from_start=False)
+    if worker.taken_before() > number:
+        raise HistoryError(f"the history has lost records that {plugin.name!r} may still hold.")
+    _run_worker(worker, _outcome(run, last), timeout, lambda: False)
+
+
+def _info(folder: Path, run: RunInfo, plugin: Plugin, cut: int) -> SinkInfo:
+    return SinkInfo(
+        run_id=run.id,
+        run_folder=folder,
+        folder=folder / SINKS_FOLDER / plugin.folder_name,
+        hparams=run.hparams,
+        attempt=latest_attempt(folder),
+        cut=cut,
+        replaying=True,
+    )
 
 
 class _ReplayWorker(SinkWorker):
@@ -194,12 +213,13 @@ def _last_record_and_count(folder: Path, spans: list[Span]) -> tuple[Record, int
     return last, count
 
 
-def _outcome(run: RunInfo, last: Record) -> Outcome:
+def _outcome(run: RunInfo, last: Record | None) -> Outcome:
     """Sinks know four outcomes, so the nearest stands in where the run has recorded none."""
     attempt = run.attempts[-1] if run.attempts else {}
+    attempt = gone_back_since(run, attempt.get("number", 0)) or attempt
     status, reason = {
         "running": ("stopped", "the run is still going, and this is its history so far"),
         "killed": ("failed", "its process was killed"),
     }.get(run.status, (run.status, attempt.get("reason")))
-    step = max(attempt.get("step") or 0, last.step)
-    return Outcome(status, step=step, epoch=last.epoch, reason=reason)
+    step, epoch = (last.step, last.epoch) if last else (0, 0)
+    return Outcome(status, step=max(attempt.get("step") or 0, step), epoch=epoch, reason=reason)

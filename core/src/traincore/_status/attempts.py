@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ class AttemptInfo:
     """One start of a run. A time is None if the attempt did not record it."""
 
     number: int
-    """Counted from 1."""
+    """Counted from 1. A rewind takes a number too, and a fork counts on from its parent."""
     outcome: str
     """`running`, `killed`, or the `Outcome` with which it ended."""
     reason: str | None
@@ -36,7 +36,7 @@ class AttemptInfo:
     steps: int
     """How many steps it ran."""
     lost_steps: int
-    """How many of those do not count, because a later attempt went on from an earlier step."""
+    """How many of those do not count, because of a rewind or a resume to an earlier step."""
     resume_check: str | None
     """`verified`, `differs` or `unchecked`, or None if it did not resume."""
     changes: dict[str, tuple[Any, Any]]
@@ -61,18 +61,21 @@ def attempts(path: str | os.PathLike[str]) -> list[AttemptInfo]:
     unfinished = "running" if info.status == "running" else "killed"
     try:
         entries = [with_heartbeat(folder, entry) for entry in info.attempts]
-        return [_describe(entries, index, unfinished) for index in range(len(entries))]
+        return [_describe(entries, i, info.rewinds, unfinished) for i in range(len(entries))]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise HistoryError(
             f"The attempts in {folder / RUN_FILE} cannot be read ({error!r}). Restore that file."
         ) from error
 
 
-def _describe(entries: list[dict[str, Any]], index: int, unfinished: str) -> AttemptInfo:
+def _describe(
+    entries: Sequence[Entry], index: int, rewinds: Sequence[Entry], unfinished: str
+) -> AttemptInfo:
     entry, before = entries[index], entries[index - 1] if index else None
     first, last = _from_step(entry), last_finished_step(entry)
     later = [each for each in entries[index + 1 :] if "evaluated_until" not in each]
-    kept = max(min([last, *map(_from_step, later)]) - first, 0)
+    rewound_to = [each["step"] for each in rewinds if each["number"] > entry["number"]]
+    kept = max(min([last, *map(_from_step, later), *rewound_to]) - first, 0)
     training = _seconds(entry["start"], _end(entry), less=entry.get("save_seconds"))
     restore = entry.get("restore_seconds")
     return AttemptInfo(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from traincore._checkpointing.load import store_for
 from traincore._folder.heartbeat import seconds_of, with_heartbeat
+from traincore._folder.rewinds import gone_back_since
 from traincore._folder.run_file import read_run
 from traincore._plugins.discovery import Catalog
 from traincore._status.attempts import last_finished_step
@@ -27,7 +28,7 @@ class RunStatus:
     """Whether it is running, but no batch has ended for five minutes, and for three times as long
     as any earlier pause of this attempt."""
     reason: str | None
-    """Why the latest attempt ended."""
+    """Why the latest attempt ended, or that the run was rewound or forked since."""
     attempt: int | None
     """The number of the latest attempt."""
     host: str | None
@@ -35,7 +36,7 @@ class RunStatus:
     pid: int | None
     """Its process there."""
     step: int
-    """The last step that it finished."""
+    """The last step that it finished, or the one to which the run was rewound since."""
     total_steps: int | None
     """The step at which the run is expected to end."""
     phase: str | None
@@ -64,12 +65,15 @@ def status(path: str | os.PathLike[str]) -> RunStatus:
     latest = trained[-1] if trained else {}
     last_step_at = next(filter(None, (e.get("last_step_at") for e in reversed(entries))), None)
     step, total = last_finished_step(latest), latest.get("total_steps")
+    reason = latest.get("reason")
+    if back := gone_back_since(info, latest.get("number", 0)):
+        step, reason = back["step"], "forked" if back is info.parent else "rewound"
     speed = latest.get("steps_per_second")
     patience = max(_STALLED_AFTER_SECONDS, _STALLED_AFTER_PAUSES * latest.get("longest_pause", 0))
     return RunStatus(
         status=info.status,
         stalled=is_running and (_seconds_since(latest.get("last_batch_at")) or 0) > patience,
-        reason=latest.get("reason"),
+        reason=reason,
         attempt=latest.get("number"),
         host=latest.get("host"),
         pid=latest.get("pid"),

@@ -5,12 +5,14 @@ files) to `_directory` (the commit), and `_retention` says what stays. `_reading
 verifies a checkpoint, `_mirror` copies a run to object storage, and `cli` has the commands.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from traincore_checkpoint._pins import pin, unpin
     from traincore_checkpoint._plugin import Checkpoints
 
-__all__ = ["Checkpoints"]
+__all__ = ["Checkpoints", "pin", "unpin"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,4 +21,6 @@ def __getattr__(name: str) -> Any:
         from traincore_checkpoint._plugin import Checkpoints
 
         return Checkpoints
+    if name in ("pin", "unpin"):
+        return getattr(import_module(f"{__name__}._pins"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

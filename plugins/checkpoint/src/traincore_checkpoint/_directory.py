@@ -7,7 +7,7 @@ leading dot is always complete. Only checkpoints that this run committed are del
 import os
 import re
 import shutil
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -19,10 +19,12 @@ from traincore import Checkpoint, CheckpointError, DamagedCheckpointError, RunIn
 from traincore_checkpoint._manifest import MANIFEST_FILE, FileChecksum, FileWriters, Manifest
 from traincore_checkpoint._reading import CheckpointGoneError, read_manifest
 from traincore_checkpoint._retention import Retention
+from traincore_checkpoint._rewinds import Rewinds, last_rewind_below, rewinds_in
 from traincore_checkpoint._summaries import StoredMetrics, read_summary
 
 CHECKPOINTS_FOLDER = "checkpoints"
 DAMAGED_FOLDER = "damaged-checkpoints"
+PIN_FILE = ".pinned"
 _NAME = re.compile(r"step-(\d{8,18})(?:-epoch-(\d{4,18}))?(?:\.\d+)?")
 _UNFINISHED = re.compile(r"\.step-\d+.*")
 _DESCRIBED_IN_FULL = 20  # of the newest bulky manifests
@@ -67,12 +69,16 @@ class CheckpointDirectory:
     # Reading
 
     def listing(self) -> Listing:
-        """This run's checkpoints since its last restart."""
-        restart = self.last_restart()
+        """This run's checkpoints since its last restart, less those that a rewind superseded."""
+        restart, rewinds = self.last_restart(), self.rewinds()
         return {
             name: manifest
             for name, manifest in self._own_checkpoints().items()
-            if manifest is None or manifest.last_restart >= restart
+            if manifest is None
+            or (
+                manifest.last_restart >= restart
+                and manifest.last_rewind >= last_rewind_below(manifest.step, rewinds)
+            )
         }
 
     def manifests(self) -> list[Manifest]:
@@ -81,6 +87,13 @@ class CheckpointDirectory:
     def last_restart(self) -> int:
         run = self._run_info()
         return last_restart_in(run.attempts) if run else 0
+
+    def rewinds(self) -> Rewinds:
+        run = self._run_info()
+        return rewinds_in(run.rewinds) if run else {}
+
+    def pinned(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if os.access(f"{self.path}/{name}/{PIN_FILE}", os.F_OK)}
 
     def existing(self, manifests: Sequence[Manifest]) -> list[Manifest]:
         """These manifests, except those whose folder the user has moved. It reads no file."""
@@ -96,7 +109,8 @@ class CheckpointDirectory:
         """The checkpoints, ranked and explained by the policy of the newest."""
         manifests = [manifest for manifest in listing.values() if manifest]
         retention = Retention.of(manifests)
-        reasons, ranks = retention.reasons_to_keep(manifests), retention.ranks(manifests)
+        reasons = retention.reasons_to_keep(manifests, self.pinned(listing))
+        ranks = retention.ranks(manifests)
         in_full = {*list(listing)[-_DESCRIBED_IN_FULL:], *list(ranks)[:1]}
         return [
             self.describe_one(
@@ -172,8 +186,8 @@ class CheckpointDirectory:
             m for m in manifests if m.name not in kept and not (self.path / m.name).is_symlink()
         ]
 
-    def delete(self, manifest: Manifest) -> None:
-        """Delete a checkpoint. Files that the user put in it move to `left-in-NAME`."""
+    def delete(self, manifest: Manifest) -> bool:
+        """Delete a checkpoint, unless it is pinned. The user's files move to `left-in-NAME`."""
         folder, renamed = self.path / manifest.name, self.path / f".{manifest.name}.deleted"
         with _as_checkpoint_error(f"Cannot delete the old checkpoint {folder}"):
             ours = {MANIFEST_FILE, *manifest.files}
@@ -183,8 +197,11 @@ class CheckpointDirectory:
                 for file in user_files:
                     file.rename(destination / file.name)
             folder.rename(renamed)
+            if self._restore_if_pinned(renamed):
+                return False
         # On NFS a file that is still open cannot be removed. The next start removes it.
         shutil.rmtree(renamed, ignore_errors=True)
+        return True
 
     def unfinished(self) -> list[Path]:
         """The folders of saves, deletions and uploads that are under way, or that a kill ended."""
@@ -192,7 +209,9 @@ class CheckpointDirectory:
 
     def clear_unfinished(self) -> None:
         for folder in self.unfinished():
-            shutil.rmtree(folder, ignore_errors=True)
+            with _as_checkpoint_error(f"Cannot put back the pinned checkpoint {folder}"):
+                if not (folder.suffix == ".deleted" and self._restore_if_pinned(folder)):
+                    shutil.rmtree(folder, ignore_errors=True)
 
     def set_aside_damaged(self, path: Path) -> None:
         destination = _move_into(self.run_folder / DAMAGED_FOLDER, path)
@@ -202,10 +221,14 @@ class CheckpointDirectory:
         """Move all of this run's checkpoints aside, the damaged ones too."""
         self._set_aside(list(self._own_checkpoints()))
 
-    def set_aside_superseded(self) -> None:
-        """Move aside any checkpoints from before the last restart, which `listing` leaves out.
+    def set_aside_after(self, step: int) -> None:
+        """Move the checkpoints of later steps aside, the damaged ones too."""
+        self._set_aside([n for n in self._own_checkpoints() if (position_of(n) or (0,))[0] > step])
 
-        They are here if a restart was killed while it moved them, or ran on another machine.
+    def set_aside_superseded(self) -> None:
+        """Move aside any checkpoints that `listing` leaves out, for a restart or a rewind.
+
+        They are here if that was killed while it moved them, or ran on another machine.
         """
         listed = self.listing()
         self._set_aside([name for name in self._own_checkpoints() if name not in listed])
@@ -216,11 +239,19 @@ class CheckpointDirectory:
         # If `checkpoints` is a link or a mount, they stay on its disk, so that nothing is copied.
         is_elsewhere = self.path.is_symlink() or self.path.is_mount()
         parent = self.path if is_elsewhere else self.run_folder
+        restart, rewind = self.last_restart(), max(self.rewinds(), default=0)
+        cause = f"rewind-{rewind:04d}" if rewind > restart else f"attempt-{restart:04d}"
         for name in names:
-            _move_into(
-                parent / f"checkpoints-before-attempt-{self.last_restart():04d}", self.path / name
-            )
+            _move_into(parent / f"checkpoints-before-{cause}", self.path / name)
             self._cache.pop(name, None)
+
+    def _restore_if_pinned(self, renamed: Path) -> bool:
+        """Undo a deletion's rename if a pin came just before it."""
+        # On NFS a listing is up to date, while a name that was just looked for may seem absent.
+        if not renamed.is_dir() or PIN_FILE not in os.listdir(renamed):  # noqa: PTH208
+            return False
+        renamed.rename(self.path / renamed.stem.removeprefix("."))
+        return True
 
     def _own_checkpoints(self) -> Listing:
         """Leaves out another run's checkpoints, and the user's copies under other names."""

@@ -68,6 +68,8 @@ class Manifest:
     """What earlier starts with other options kept for good."""
     last_restart: int = 0
     """The number of the last attempt with `resume="restart"` before this save, or 0."""
+    last_rewind: int = 0
+    """The number of the last rewind before this save, or 0."""
     features: frozenset[str] = frozenset()
     """The `FEATURES` that a reader must know. Any of them makes this format 2."""
     scores_left_out: int | None = None
@@ -139,7 +141,7 @@ class Manifest:
             "features": sorted(self.features),
         }
         unset = [name for name in ("finite", "scores_left_out") if fields[name] is None]
-        optional = "allowed_infinities", "earlier_rules", "last_restart", "features"
+        optional = "allowed_infinities", "earlier_rules", "last_restart", "last_rewind", "features"
         for name in (*unset, *(name for name in optional if not fields[name]), "stored_size"):
             del fields[name]
         fields.pop("size", None)
@@ -216,6 +218,7 @@ def _from_fields(fields: Mapping[str, Any], size: int) -> Manifest:
         allowed_infinities={k: int(n) for k, n in fields.get("allowed_infinities", {}).items()},
         earlier_rules=dict(map(_earlier_rule, fields.get("earlier_rules", ()))),
         last_restart=int(fields.get("last_restart", 0)),
+        last_rewind=int(fields.get("last_rewind", 0)),
         features=frozenset(fields.get("features", ())),
         scores_left_out=int(fields["scores_left_out"]) if "scores_left_out" in fields else None,
         stored_size=size,

@@ -21,10 +21,12 @@ from traincore import (
 )
 from traincore_checkpoint import _contents as contents
 from traincore_checkpoint._directory import CheckpointDirectory
+from traincore_checkpoint._forking import copy_checkpoint
 from traincore_checkpoint._frozen.hint import FrozenHint
 from traincore_checkpoint._frozen.saving import FrozenSaver
 from traincore_checkpoint._frozen.script import ScriptState
 from traincore_checkpoint._mirror import Mirror
+from traincore_checkpoint._mirror.publishing import note_mirror, publish
 from traincore_checkpoint._overhead import OverheadBudget
 from traincore_checkpoint._overlap import OverlappedCopy
 from traincore_checkpoint._parameters import likely_saved
@@ -138,7 +140,20 @@ class Checkpoints:
         CheckpointDirectory(folder).set_aside_all()
 
     @hookimpl
+    def rewind_checkpoints(self, folder: Path, step: int) -> None:
+        CheckpointDirectory(folder).set_aside_after(step)
+
+    @hookimpl
+    def fork_checkpoint(self, checkpoint: Checkpoint, folder: Path, run_id: str) -> None:
+        copy_checkpoint(checkpoint.path, folder, run_id)
+
+    @hookimpl
+    def publish_folder(self, folder: Path) -> None:
+        publish(folder)
+
+    @hookimpl
     def open_store(self, folder: Path, damaged: Sequence[Checkpoint]) -> None:
+        note_mirror(folder, self.mirror)
         self._store = self._new_store(folder, rank=0)
         self._store.open(damaged)
         self._schedule = self._new_schedule()

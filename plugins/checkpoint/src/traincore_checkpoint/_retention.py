@@ -119,7 +119,9 @@ class Retention:
         ranked = _ranked(oldest_first, self.ranking_rule)
         return {name: rank for rank, name in enumerate(ranked, 1)}
 
-    def reasons_to_keep(self, oldest_first: Sequence[Candidate]) -> dict[str, list[str]]:
+    def reasons_to_keep(
+        self, oldest_first: Sequence[Candidate], pinned: Iterable[str] = ()
+    ) -> dict[str, list[str]]:
         """Why each checkpoint stays, by name. A checkpoint that is not listed can be deleted."""
         policy, candidates = self.policy, _last_of_each_step(oldest_first)
         names = [each.name for each in candidates]
@@ -134,6 +136,7 @@ class Retention:
             "earlier best": earlier_best - best,
             "epoch": epoch_ends[-policy.keep_epochs :] if policy.keep_epochs else [],
             "milestone": milestones,
+            "pinned": pinned,
             "finite": finite,
             "unchecked": set(unchecked) - milestones - best - earlier_best,
         }

@@ -59,7 +59,7 @@ class CheckpointStore:
         self._frozen = frozen
         self._thread: threading.Thread | None = None
         self._next_cost: SaveCost | None = None
-        self._last_restart = 0
+        self._last_restart = self._last_rewind = 0
         self._earlier_rules: EarlierRules = {}
         self._has_warned_of_divergence = False
 
@@ -76,6 +76,7 @@ class CheckpointStore:
         self.kept = directory.manifests()
         # The manifests still know of a restart if run.json was lost.
         self._last_restart = max([directory.last_restart(), *(m.last_restart for m in self.kept)])
+        self._last_rewind = max([0, *directory.rewinds(), *(m.last_rewind for m in self.kept)])
         if self.kept and self.kept[-1].finite is not None:  # unchecked ones wait for a save
             self._rotate(Retention.of(self.kept))
         self._earlier_rules = Retention.of(self.kept, self._policy).earlier_rules
@@ -111,6 +112,7 @@ class CheckpointStore:
             state=contents.file_names(snapshot),
             files={},
             last_restart=self._last_restart,
+            last_rewind=self._last_rewind,
         )
         waits = snapshot.wait_for_history, snapshot.wait_for_shards
         return self._write(snapshot, state, 0, lambda *both: self._commit(manifest, *both, *waits))
@@ -205,9 +207,11 @@ class CheckpointStore:
 
     def _rotate(self, retention: Retention) -> dict[str, list[str]]:
         """Delete the checkpoints that nothing keeps, and return why each of the others stays."""
-        reasons = retention.reasons_to_keep(self.kept)
+        pinned = self._directory.pinned(manifest.name for manifest in self.kept)
+        reasons = retention.reasons_to_keep(self.kept, pinned)
         for manifest in self._directory.deletable(self.kept, reasons):
-            self._directory.delete(manifest)
+            if not self._directory.delete(manifest):
+                reasons[manifest.name] = ["pinned"]
         self.kept = [manifest for manifest in self.kept if manifest.name in reasons]
         return reasons
 

@@ -14,6 +14,7 @@ import traincore
 from traincore import Checkpoint, ConfigError, DamagedCheckpointError, is_evaluation, split_name
 from traincore_checkpoint._directory import CHECKPOINTS_FOLDER, CheckpointDirectory
 from traincore_checkpoint._manifest import MANIFEST_FILE, Manifest, json_numbers
+from traincore_checkpoint._pins import pin, unpin
 from traincore_checkpoint._reading import CheckpointGoneError, read_manifest, verify
 from traincore_checkpoint._retention import Retention
 
@@ -24,7 +25,7 @@ _run_argument = click.argument("run", type=click.Path(exists=True, file_okay=Fal
 
 @click.group()
 def checkpoints() -> None:
-    """List, verify, export and prune a run's checkpoints."""
+    """List, verify, export, pin and prune a run's checkpoints."""
 
 
 @checkpoints.command("list")
@@ -114,6 +115,25 @@ def export_command(
         )
 
 
+@checkpoints.command("pin")
+@_run_argument
+@click.option("--step", type=int, required=True, help="The one saved at this step.")
+def pin_command(run: Path, step: int) -> None:
+    """Keep a checkpoint of RUN from rotation and from prune. The run may be live."""
+    click.echo(f"Pinned {click.format_filename(pin(run, step).path)}.")
+
+
+@checkpoints.command("unpin")
+@_run_argument
+@click.option("--step", type=int, required=True, help="The one saved at this step.")
+def unpin_command(run: Path, step: int) -> None:
+    """Leave a checkpoint of RUN to the run's rules again. This itself deletes nothing."""
+    if unpin(run, step):
+        click.echo(f"Unpinned step {step}. The next rotation or prune may delete it.")
+    else:
+        click.echo(f"Step {step} was not pinned.")
+
+
 @checkpoints.command("prune")
 @_run_argument
 @click.option("--keep-last", type=click.IntRange(min=1), help="Keep the newest N.")
@@ -141,11 +161,10 @@ def prune_command(run: Path, drop_earlier: bool, dry_run: bool, **options: int |
     with nullcontext() if dry_run else traincore.lock_run(run):
         prunable = _prunable(directory, given, drop_earlier)
         unfinished = [] if dry_run and _is_live(run) else directory.unfinished()
-        names = [each.name for each in unfinished] + [each.name for each in prunable]
         if not dry_run:
             directory.clear_unfinished()
-            for manifest in prunable:
-                directory.delete(manifest)
+            prunable = [manifest for manifest in prunable if directory.delete(manifest)]
+        names = [each.name for each in unfinished] + [each.name for each in prunable]
     verb = "Would delete" if dry_run else "Deleted"
     click.echo("\n".join(f"{verb} {name}" for name in names) or "Nothing to delete.")
 
@@ -200,7 +219,7 @@ def _prunable(
             if drop_earlier:
                 retention = Retention(retention.policy, {})
             retention = retention.overridden(**options)
-            reasons = retention.reasons_to_keep(manifests)
+            reasons = retention.reasons_to_keep(manifests, directory.pinned(listing))
             kept = {name for name in reasons if reasons[name] != ["unchecked"]}
             if not directory.deletable(manifests, kept):
                 return []

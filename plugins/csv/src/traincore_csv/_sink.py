@@ -27,6 +27,7 @@ class Csv:
     """Writes the run's history to metrics.csv, a row per record."""
 
     kept_media_types = ()
+    is_local = True
 
     @hookimpl
     def open_sink(self, info: SinkInfo) -> int:

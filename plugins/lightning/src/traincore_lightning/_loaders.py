@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 from traincore import Run
@@ -65,9 +66,9 @@ class StandIns:
     def for_loaders(self, loaders: Sequence[Any]) -> list[LoaderStandIn]:
         if [id(each.loader) for each in self._current] != [id(loader) for loader in loaders]:
             self.close()
+            add = partial(self._run.add_loader, replace=True, can_skip=False)
             self._current = [
-                LoaderStandIn(it, self._run.add_loader(f"{self._phase}-{n}", it, replace=True))
-                for n, it in enumerate(loaders)
+                LoaderStandIn(it, add(f"{self._phase}-{n}", it)) for n, it in enumerate(loaders)
             ]
         for index, each in enumerate(self._current):
             each.is_muted = self.is_muted or index in self._exhausted

@@ -3,7 +3,7 @@
 - The default reader ignores `SessionLog.START`, so superseded events are cut out of the old files.
 - A reader that is already running has loaded those events, so START is written too.
 - START purges whole steps, but a resume can keep part of one. So the last kept step's events move
-  to the new file, after START.
+  to the new file, after START. So do any reports among them, whose steps may be earlier.
 
 An event is kept only if the history has its record. So the next attempt repairs whatever a kill
 during this work, or damage to a file, leaves behind.
@@ -71,9 +71,9 @@ def _find_last_step(paths: Sequence[Path], entry: IndexEntry, info: SinkInfo) ->
                 continue
             if not (record := _skip_to_record_of(event, history)):
                 return last
-            if last.number and (last.file, last.step) == (file, record.step):
+            if last.number and last.file == file and record.step <= last.step:
                 start = last.start
-            last = LastKeptStep(record.number, record.step, file, start, end)
+            last = LastKeptStep(record.number, max(record.step, last.step), file, start, end)
         if end < path.stat().st_size:
             break
     return last
@@ -85,8 +85,6 @@ def _skip_to_record_of(event: Any, history: Iterator[Record]) -> Record | None:
     for record in history:
         if record.time == time and record.step == step and record.phase == phase:
             return record
-        if record.step > step:
-            break
     return None
 
 

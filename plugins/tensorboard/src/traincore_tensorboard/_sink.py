@@ -15,6 +15,8 @@ _HPARAMS_FILE = "events.out.tfevents.000000.hparams"
 class TensorBoard(Dashboard):
     """Writes scalars, media and hparams for TensorBoard, to `tensorboard/` in the run's folder."""
 
+    is_local = True
+
     @hookimpl
     def open_sink(self, info: SinkInfo) -> int:
         folder = info.run_folder / "tensorboard"
@@ -34,7 +36,8 @@ class TensorBoard(Dashboard):
         if (first := records[0]).step > self._step:
             self._index.begin_step(first.number)
         self._index.add(data)
-        self._size, self._step = self._size + len(data), records[-1].step
+        self._size += len(data)
+        self._step = max(self._step, *(max(group.steps) for group in records.groups))
 
 
 def _write_hparams(folder: Path, info: SinkInfo) -> None:

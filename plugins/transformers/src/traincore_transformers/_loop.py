@@ -32,7 +32,8 @@ class TrainerLoop(TrainerCallback):
         self._steps_per_epoch = steps_per_epoch
         self._batch_count = None if steps_per_epoch is None else len(loader)
         self._pass, self._step = ExitStack(), ExitStack()
-        self._loader = EpochLoader(loader, run.add_loader("train", loader), self._progress)
+        added = run.add_loader("train", loader, can_skip=False)
+        self._loader = EpochLoader(loader, added, self._progress)
         self._epochs = run.epochs(epochs)
         self._epoch: int | None = None
         self._has_begun = self._is_stopped = False

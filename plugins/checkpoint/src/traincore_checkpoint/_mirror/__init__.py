@@ -52,6 +52,7 @@ class Mirror:
     def _holds_a_run(self, directory: CheckpointDirectory) -> bool:
         """List the mirror. False if it is empty, or unreachable while the folder can do without."""
         self._remote.note_restart(directory.last_restart())
+        self._remote.note_rewinds(directory.rewinds())
         self._remote.monitors.update(*(each.monitors for each in directory.manifests()))
         try:
             self._remote.refresh()

@@ -3,17 +3,19 @@
 A checkpoint appears when its manifest is written, and disappears when its manifest is deleted.
 
 An object store cannot rename a folder, so a restart moves nothing. The checkpoints that follow it
-go to a new folder, and the earlier folders are neither read nor changed again.
+go to a new folder, and the earlier folders are neither read nor changed again. A rewind is
+alike, but only the checkpoints of the steps after it go to its new folder.
 
 Nor has it hard links, so the files that checkpoints share lie in a folder beside them.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 
 from traincore import DamagedCheckpointError
-from traincore_checkpoint._directory import CHECKPOINTS_FOLDER, position_of
+from traincore_checkpoint._directory import CHECKPOINTS_FOLDER, PIN_FILE, position_of
 from traincore_checkpoint._manifest import (
     MANIFEST_FILE,
     MAX_SIZE,
@@ -31,6 +33,7 @@ from traincore_checkpoint._mirror.identity import (
     identify,
 )
 from traincore_checkpoint._retention import Retention
+from traincore_checkpoint._rewinds import Rewinds, last_rewind_below
 
 BLOCKS_FOLDER = "history-blocks"
 SHARED_FOLDER = "shared"
@@ -41,10 +44,10 @@ def oldest_first(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (position_of(name), name))
 
 
-def reasons_to_keep(by_name: Mapping[str, Manifest]) -> dict[str, list[str]]:
+def reasons_to_keep(by_name: Mapping[str, Manifest], pinned: Set[str]) -> dict[str, list[str]]:
     """Why each checkpoint stays under the policy of the newest, by name."""
     manifests = [by_name[name] for name in oldest_first(by_name)]
-    return Retention.of(manifests).reasons_to_keep(manifests)
+    return Retention.of(manifests).reasons_to_keep(manifests, pinned & by_name.keys())
 
 
 def _shared_name(file: FileChecksum) -> str:
@@ -71,24 +74,31 @@ class MirrorContents:
         """What is wrong with each checkpoint that has a manifest but is not whole."""
         self.unfinished: set[str] = set()
         """The checkpoints that have files but no manifest."""
+        self.pinned: set[str] = set()
         self._bad_checksums: dict[str, str] = {}  # a download finds these; a listing cannot
         self.lacking_shared: dict[str, Manifest] = {}
         """Those of `damaged` whose own files are there, but not all of their shared ones."""
         self._shared: dict[str, int] = {}  # each shared file's size, or -1 if it is known to be bad
+        self._shared_by_superseded: set[str] = set()
         self._last_restart = 0
+        self._rewinds: Rewinds = {}
         self._driver = driver
 
-    @property
-    def folder(self) -> str:
-        """The mirror's folder for the checkpoints since the last restart."""
-        restart = self._last_restart
-        return f"checkpoints-from-attempt-{restart:04d}" if restart else CHECKPOINTS_FOLDER
+    def path_of(self, name: str) -> str:
+        """Where in the mirror a checkpoint belongs, or the folder of shared files."""
+        step = (position_of(name) or (0,))[0]
+        return f"{self._folder_after(last_rewind_below(step, self._rewinds))}/{name}"
+
+    def note_rewinds(self, rewinds: Rewinds) -> None:
+        """Ignore the checkpoints that these superseded, from the next `refresh` on."""
+        self._rewinds = {**self._rewinds, **rewinds}
 
     def note_restart(self, attempt: int) -> None:
         """Ignore the checkpoints from before this attempt."""
         if attempt > self._last_restart:
             self._last_restart = attempt
             self.whole, self.damaged, self.unfinished, self._bad_checksums = {}, {}, set(), {}
+            self.pinned = set()
             self.lacking_shared, self._shared = {}, {}
 
     def refresh(self) -> None:
@@ -100,14 +110,7 @@ class MirrorContents:
             )
         for match in filter(None, map(_FOLDER_AFTER_RESTART.fullmatch, names)):
             self.note_restart(int(match[1]))
-        folders: dict[str, dict[str, int]] = {}
-        shared = {}
-        for path, size in self._sizes_if_listed(self.folder, names).items():
-            name, _, file = path.partition("/")
-            if file and position_of(name):
-                folders.setdefault(name, {})[file] = size
-            elif file and name == SHARED_FOLDER:
-                shared[file] = -1 if self._shared.get(file) == -1 else size
+        folders, shared = self._list_checkpoints(names)
         whole, damaged = {}, {}
         for name in reversed(oldest_first(folders)):  # a later monitor ranks older ones too
             sizes = folders[name]
@@ -123,6 +126,10 @@ class MirrorContents:
         found = blocks.in_listing(self._sizes_if_listed(BLOCKS_FOLDER, names))
         run_file = self.read_run_file() if RUN_FILE in names else None
         identity = identify(run_file, whole.values(), self.url)
+        if identity.rewinds.keys() - self._rewinds.keys():
+            self.note_rewinds(identity.rewinds)
+            self.refresh()
+            return
         if (folders or found) and not identity.ids:
             raise MirrorConflictError(
                 f"{self.url} holds checkpoints or a history, but no {RUN_FILE} to say whose. "
@@ -130,6 +137,7 @@ class MirrorContents:
             )
         self.run_file, self.identity, self.blocks = run_file, identity, found
         self.whole, self.damaged, self.lacking_shared, self._shared = whole, damaged, {}, shared
+        self.pinned = {name for name in whole if PIN_FILE in folders[name]}
         self._check_shared()
         self.unfinished = {name for name, sizes in folders.items() if MANIFEST_FILE not in sizes}
         self.note_restart(identity.last_restart)  # a restart that has uploaded no checkpoint yet
@@ -153,7 +161,7 @@ class MirrorContents:
 
     def read_manifest(self, name: str) -> Manifest:
         """The whole manifest, and not its summary."""
-        path = f"{self.folder}/{name}/{MANIFEST_FILE}"
+        path = f"{self.path_of(name)}/{MANIFEST_FILE}"
         return parse_manifest(self._driver.read(path), f"{self.url}/{path}")
 
     def url_of(self, manifest: Manifest, file: str) -> str:
@@ -194,23 +202,60 @@ class MirrorContents:
 
     def delete_unused_shared(self) -> None:
         manifests = *self.whole.values(), *self.lacking_shared.values()
-        for name in self._shared.keys() - {name for m in manifests for name in _shared_names(m)}:
-            self._driver.delete(f"{self.folder}/{SHARED_FOLDER}/{name}")
+        used = self._shared_by_superseded.union(*map(_shared_names, manifests))
+        for name in self._shared.keys() - used:
+            self._driver.delete(f"{self.path_of(SHARED_FOLDER)}/{name}")
             del self._shared[name]
 
+    def set_pinned(self, name: str, is_pinned: bool) -> None:
+        if is_pinned:
+            self._driver.write(f"{self.path_of(name)}/{PIN_FILE}", b"")
+            self.pinned.add(name)
+        else:
+            self._driver.delete(f"{self.path_of(name)}/{PIN_FILE}")
+            self.pinned.discard(name)
+
     def delete(self, name: str) -> None:
-        folder = f"{self.folder}/{name}"
+        folder = self.path_of(name)
         self._driver.delete(f"{folder}/{MANIFEST_FILE}")
         for known in (self.whole, self.damaged, self.lacking_shared, self._bad_checksums):
             known.pop(name, None)
         for file in self._driver.sizes(folder):
             self._driver.delete(f"{folder}/{file}")
         self.unfinished.discard(name)
+        self.pinned.discard(name)
+
+    def _list_checkpoints(
+        self, names: list[str]
+    ) -> tuple[dict[str, dict[str, int]], dict[str, int]]:
+        """The sizes of the files of each checkpoint that counts, and those of the shared files."""
+        folders: dict[str, dict[str, int]] = {}
+        shared, superseded = {}, []
+        for parent in set(map(self._folder_after, (0, *self._rewinds))):
+            for path, size in self._sizes_if_listed(parent, names).items():
+                name, _, file = path.partition("/")
+                if self.path_of(name) != f"{parent}/{name}":
+                    superseded += [f"{parent}/{path}"] if file == MANIFEST_FILE else []
+                elif file and position_of(name):
+                    folders.setdefault(name, {})[file] = size
+                elif file and name == SHARED_FOLDER:
+                    shared[file] = -1 if self._shared.get(file) == -1 else size
+        for path in superseded if shared else ():  # they must stay whole
+            with suppress(DamagedCheckpointError):
+                manifest = parse_manifest(self._driver.read(path), path)
+                self._shared_by_superseded |= _shared_names(manifest)
+        return folders, shared
+
+    def _folder_after(self, rewind: int) -> str:
+        restart = self._last_restart
+        if rewind > restart:
+            return f"checkpoints-after-rewind-{rewind:04d}"
+        return f"checkpoints-from-attempt-{restart:04d}" if restart else CHECKPOINTS_FOLDER
 
     def _path(self, manifest: Manifest, file: str) -> str:
         if shared := manifest.shared_files.get(file):
-            return f"{self.folder}/{SHARED_FOLDER}/{_shared_name(shared)}"
-        return f"{self.folder}/{manifest.name}/{file}"
+            return f"{self.path_of(SHARED_FOLDER)}/{_shared_name(shared)}"
+        return f"{self.path_of(manifest.name)}/{file}"
 
     def _check_shared(self) -> None:
         """A checkpoint is whole exactly while the mirror has all of its shared files."""
@@ -227,7 +272,7 @@ class MirrorContents:
         return self._driver.sizes(folder) if folder in names else {}
 
     def _read_manifest(self, name: str, sizes: dict[str, int]) -> Manifest:
-        folder = f"{self.url}/{self.folder}/{name}"
+        folder = f"{self.url}/{self.path_of(name)}"
         if name in self._bad_checksums:
             raise DamagedCheckpointError(self._bad_checksums[name])
         if sizes[MANIFEST_FILE] > MAX_SIZE:

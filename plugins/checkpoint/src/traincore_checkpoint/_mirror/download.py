@@ -6,7 +6,7 @@ from pathlib import Path
 
 import traincore
 from traincore import CheckpointError, DamagedCheckpointError
-from traincore_checkpoint._directory import CheckpointDirectory
+from traincore_checkpoint._directory import PIN_FILE, CheckpointDirectory
 from traincore_checkpoint._frozen.links import link_into_checkpoints, link_or_copy, sync_file
 from traincore_checkpoint._manifest import FileChecksum, Manifest
 from traincore_checkpoint._mirror import blocks
@@ -20,13 +20,15 @@ from traincore_checkpoint._mirror.identity import (
 )
 from traincore_checkpoint._reading import verify, verify_file
 
+_NEEDED = {"best", "pinned", "finite", "unchecked"}
+
 
 def download(remote: MirrorContents, run_folder: Path) -> None:
     directory = CheckpointDirectory(run_folder)
     try:
         run_folder.mkdir(parents=True, exist_ok=True)
         with traincore.lock_run(run_folder):
-            _download_run_file(remote, directory)
+            known = set() if _download_run_file(remote, directory) else set(directory.listing())
             for block in blocks.newer(remote.blocks, blocks.in_folder(run_folder)):
                 blocks.write(run_folder, block, remote.read_block(block))
             if remote.whole or remote.damaged:
@@ -34,6 +36,9 @@ def download(remote: MirrorContents, run_folder: Path) -> None:
                 directory.set_aside_superseded()
                 _download_newest(remote, directory)
                 _download_best_and_finite(remote, directory)
+                # The folder's word on its own pins stands, unless the mirror is further along.
+                for name in (remote.pinned - known) & directory.listing().keys():
+                    (directory.path / name / PIN_FILE).touch()
     except (DriverError, OSError) as error:
         raise CheckpointError(
             f"Cannot fetch the run from {remote.url} into {run_folder}: {error}. "
@@ -41,7 +46,8 @@ def download(remote: MirrorContents, run_folder: Path) -> None:
         ) from None
 
 
-def _download_run_file(remote: MirrorContents, directory: CheckpointDirectory) -> None:
+def _download_run_file(remote: MirrorContents, directory: CheckpointDirectory) -> bool:
+    """Returns whether the mirror's was the newer."""
     path = directory.run_folder / RUN_FILE
     ours = identify(
         path.read_bytes() if path.exists() else None, directory.manifests(), path.parent
@@ -52,8 +58,10 @@ def _download_run_file(remote: MirrorContents, directory: CheckpointDirectory) -
             f"{directory.run_folder} holds a history, but no {RUN_FILE} to say whose. "
             f"Move the folder away to go on from the mirror {remote.url}."
         )
-    if remote.run_file is not None and remote.identity.progress > ours.progress:
-        traincore.write_atomically(path, remote.run_file)
+    if remote.run_file is None or remote.identity.progress <= ours.progress:
+        return False
+    traincore.write_atomically(path, remote.run_file)
+    return True
 
 
 def _download_newest(remote: MirrorContents, directory: CheckpointDirectory) -> None:
@@ -81,15 +89,15 @@ def _download_newest(remote: MirrorContents, directory: CheckpointDirectory) -> 
 
 
 def _download_best_and_finite(remote: MirrorContents, directory: CheckpointDirectory) -> None:
-    """Download the best, and the last finite checkpoint of a run that has diverged.
+    """Download the best, the pinned, and the last finite checkpoint of a run that has diverged.
 
     Without them the run would take a worse one for its best, or have nothing to go back to.
     Milestones and other older checkpoints stay in the mirror.
     """
     local = {manifest.name: manifest for manifest in directory.manifests()}
     both = remote.whole | local
-    for name, reasons in reasons_to_keep(both).items():
-        is_needed = name not in local and not {"best", "finite", "unchecked"}.isdisjoint(reasons)
+    for name, reasons in reasons_to_keep(both, remote.pinned).items():
+        is_needed = name not in local and not _NEEDED.isdisjoint(reasons)
         if is_needed and not (
             name in remote.whole and _download_checkpoint(remote, directory, both[name])
         ):

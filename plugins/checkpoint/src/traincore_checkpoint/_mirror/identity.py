@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from traincore import ConfigError
 from traincore_checkpoint._directory import last_restart_in
 from traincore_checkpoint._manifest import Manifest
+from traincore_checkpoint._rewinds import Rewinds, rewinds_in
 
 RUN_FILE = "run.json"
 
@@ -21,10 +22,11 @@ class RunIdentity:
 
     ids: frozenset[str] = frozenset()
     attempts: Mapping[int, object] = field(default_factory=dict)
-    """Each attempt's start time, host and process id, by its number."""
+    """Each attempt's start time, host and process id, and each rewind's entry, by number."""
     progress: tuple[int, bool] = (0, False)
-    """The last attempt's number, and whether it has ended."""
+    """The last attempt's or rewind's number, and whether it has ended."""
     last_restart: int = 0
+    rewinds: Rewinds = field(default_factory=dict)
 
 
 def identify(run_file: bytes | None, manifests: Iterable[Manifest], place: object) -> RunIdentity:
@@ -34,11 +36,14 @@ def identify(run_file: bytes | None, manifests: Iterable[Manifest], place: objec
     try:
         run = json.loads(run_file)
         attempts = {int(attempt["number"]): attempt for attempt in run["attempts"]}
+        rewinds = {int(rewind["number"]): rewind for rewind in run.get("rewinds", ())}
+        ends = {number: bool(a["end"]) for number, a in attempts.items()}
         return RunIdentity(
             ids | {str(run["id"])},
-            {number: (a["start"], a["host"], a["pid"]) for number, a in attempts.items()},
-            max(((number, bool(a["end"])) for number, a in attempts.items()), default=(0, False)),
+            {number: (a["start"], a["host"], a["pid"]) for number, a in attempts.items()} | rewinds,
+            max((ends | dict.fromkeys(rewinds, True)).items(), default=(0, False)),
             last_restart_in(run["attempts"]),
+            rewinds_in(rewinds.values()),
         )
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise MirrorConflictError(

@@ -104,14 +104,18 @@ class Uploader:
 
     def _rotate(self) -> None:
         """Apply retention to the mirror's whole checkpoints only, so that its newest stays."""
-        for name in oldest_first(self._remote.whole.keys() - reasons_to_keep(self._remote.whole)):
-            self._remote.delete(name)
+        remote = self._remote
+        pinned = self._directory.pinned(remote.whole)
+        for name in pinned ^ remote.pinned:
+            remote.set_pinned(name, name in pinned)
+        for name in oldest_first(remote.whole.keys() - reasons_to_keep(remote.whole, pinned)):
+            remote.delete(name)
         self._remote.delete_unused_shared()
 
     def _missing_checkpoints(self, local: Mapping[str, Manifest]) -> dict[str, list[str]]:
         """What the mirror lacks and would keep, newest first, each with its reasons."""
         mirrored = dict(self._remote.whole)
-        kept = reasons_to_keep({**local, **mirrored})
+        kept = reasons_to_keep({**local, **mirrored}, self._directory.pinned(local))
         return {name: kept[name] for name in reversed(oldest_first(kept.keys() - mirrored))}
 
     def _missing_blocks(self) -> list[blocks.HistoryBlock]:
