@@ -8,7 +8,7 @@ import torch
 from click.testing import CliRunner
 
 import traincore
-from support import splits
+from support import split_limits, splits
 from support.ranks import results, run_ranks
 from support.splits import SETUPS, train_each, train_together
 from traincore._cli import main
@@ -40,6 +40,46 @@ def test_every_setup_ends_as_the_plain_loop_does_after_kills_and_a_stop(tmp_path
     resumed = [each.get("resumed_from") for each in traincore.read_run(tmp_path).attempts]
     assert [each and each[-1] for each in resumed] == [None, "2", "4", "5"]
     assert "traincore:" not in "".join(child.output for child in (*stopped, *children))
+
+
+@pytest.mark.parametrize("frozen", ["share", "skip"])
+def test_every_setup_resumes_with_frozen_weights_and_overlapped_copies(frozen, tmp_path):
+    job, options = (
+        splits.train_large_and_partly_frozen,
+        {"checkpoint": {"frozen": frozen, "overlap": True}},
+    )
+    assert all(c.code for c in run_ranks(2, job, tmp_path, options | {"kill": (1, 4)}))
+    children = run_ranks(2, job, tmp_path, options)
+    assert results(children) == results(run_ranks(2, job, None, {}))
+    assert traincore.read_run(tmp_path).attempts[-1]["resumed_from"].endswith("4")
+    assert "traincore:" not in children[0].output
+    for rank in (0, 1):
+        assert list(tmp_path.glob(f"checkpoints/step-*6-*/traincore.frozen-0000{rank}*"))
+
+
+def test_what_cannot_be_saved_is_refused_at_the_start_on_every_rank(tmp_path):
+    expected = {
+        "function_on_one_rank": "state['own']['f'] cannot be stored",
+        "failure_before_a_collective": "'first' cannot be saved: its state_dict raises ZeroDiv",
+        "pending_sum": "state['sums']['x'] cannot be stored",
+        "overlapped_zero": "overlap_with_ddp=True",
+        "ddp_over_tp": "DistributedDataParallel over tensor parallelism",
+    } | dict.fromkeys(split_limits.ON_SEPARATE_DISKS, "Put it on a shared filesystem")
+    for found in results(run_ranks(2, split_limits.refusals, tmp_path)):
+        assert {name: text for name, text in found.items() if expected[name] not in text} == {}
+    assert not list(tmp_path.iterdir())
+
+
+def test_shards_that_are_subclasses_resume_on_the_same_mesh_alone(tmp_path, caplog):
+    children = run_ranks(2, split_limits.eight_bits_under_fsdp2, tmp_path)
+    for unbroken, resumed, refused in results(children):
+        assert resumed == unbroken
+        assert "['exp_avg'] cannot be resharded: each rank's shard is a OptimState8bit" in refused
+    assert "traincore:" not in children[0].output
+    state = traincore.load(tmp_path).state
+    assert as_lists(state["model"]) == unbroken
+    assert state["optimizer"]["state"][0]["exp_avg"] is None
+    assert len(caplog.messages) == 1
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import os
 import signal
 import warnings
+import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,6 +25,7 @@ import traincore
 STEPS = 6
 WIDTH = 40  # a weight is then larger than the sample that ranks compare first
 SETUPS = {}
+FREEZES_A_LAYER = False
 
 
 @dataclass
@@ -48,6 +51,11 @@ class Job:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def checksums(self):
+        """Of this rank's part, which is quicker than `weights`."""
+        parts = (getattr(each, "to_local", each.detach)() for each in self.model.parameters())
+        return [zlib.crc32(each.detach().clone().numpy()) for each in parts]
+
     def weights(self):
         """The whole model's, as torch gathers them."""
         is_flat = isinstance(self.model, FullyShardedDataParallel)
@@ -70,6 +78,7 @@ def setup(build):
 
 def network():
     layers = [nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)]
+    layers[2].requires_grad_(not FREEZES_A_LAYER)
     return nn.Sequential(*layers, nn.Linear(WIDTH, 7), nn.Linear(7, WIDTH))
 
 
@@ -151,13 +160,33 @@ SETUPS["stages_with_the_same_names"] = partial(pipeline, sharded, renumber=True)
 ONE_STAGE = partial(pipeline, sharded, stages=1)
 
 
+@setup
+def interleaved_stages():
+    """torch's own schedule, with two stages on each rank."""
+    meshes, layers = mesh(pp=2, dp=-1), [nn.Linear(WIDTH, WIDTH) for _ in range(4)]
+    first, group = meshes["pp"].get_local_rank(), meshes["pp"].get_group()
+    model = nn.ModuleDict({str(i): sharded(layers[i], meshes["dp"]) for i in (first, first + 2)})
+
+    def stage(index):
+        x, y = (torch.zeros(4, WIDTH, requires_grad=each) for each in (index > 0, True))
+        return PipelineStage(model[str(index)], index, 4, torch.device("cpu"), x, y, group=group)
+
+    schedule = ScheduleInterleaved1F1B([stage(first), stage(first + 2)], 2, nn.MSELoss())
+
+    def backward(x):
+        schedule.step(target=x) if first else schedule.step(x)
+
+    return Job(model, adam(model), meshes["dp"].get_local_rank(), backward=backward)
+
+
 class SharedMomentum(torch.optim.Optimizer):
     """As distributed Muon does, a rank updates its own parameters and sends them to the others."""
 
     @torch.no_grad()
     def step(self):
         for index, parameter in enumerate(self.param_groups[0]["params"]):
-            if (owner := index % dist.get_world_size()) == dist.get_rank():
+            owner = index % dist.get_world_size()
+            if owner == dist.get_rank() and parameter.requires_grad:
                 momentum = self.state[parameter].setdefault("m", torch.zeros_like(parameter))
                 parameter.sub_(momentum.mul_(0.9).add_(parameter.grad), alpha=0.1)
             dist.broadcast(parameter.data, owner)
@@ -198,6 +227,12 @@ SETUPS["wrapper"] = lambda: in_wrapper(fsdp2_over_tp())
 SETUPS["wrapped_stages"] = lambda: in_wrapper(pipeline(sharded))
 
 
+@setup
+def wrapped_ddp():
+    model = DistributedDataParallel(network())
+    return in_wrapper(Job(model, adam(model)))
+
+
 def fsdp1(**options):
     bare = network()
     model = FullyShardedDataParallel(bare, device_id=torch.device("cpu"), **options)
@@ -220,7 +255,17 @@ def build(name):
     return ONE_STAGE() if name == "one_stage" else SETUPS[name]()
 
 
-def train(jobs, folder=None, *, same_data=False, kill=None, checkpoint=None, **options):
+def train(
+    jobs,
+    folder=None,
+    *,
+    same_data=False,
+    kill=None,
+    checkpoint=None,
+    extra=(),
+    result=Job.weights,
+    **options,
+):
     """Train the jobs in one run, or with no folder in a plain loop. Returns their weights."""
     state = {
         entry if len(jobs) == 1 else f"{name}_{entry}": thing
@@ -228,6 +273,7 @@ def train(jobs, folder=None, *, same_data=False, kill=None, checkpoint=None, **o
         for entry, thing in job.state.items()
     }
     plugins = {"checkpoint": {"every_steps": 2, "monitor": "train/x"} | (checkpoint or {})}
+    plugins |= dict(extra)
     run = folder and traincore.Run(folder, state=state, plugins=plugins, **options)
     torch.manual_seed(dist.get_rank())
     with run or nullcontext():
@@ -239,12 +285,19 @@ def train(jobs, folder=None, *, same_data=False, kill=None, checkpoint=None, **o
             if kill == (dist.get_rank(), step):
                 run.checkpoints()
                 os.kill(os.getpid(), signal.SIGKILL)
-    return {name: job.weights() for name, job in jobs.items()}
+    return {name: result(job) for name, job in jobs.items()}
 
 
 def train_together(rank, folder, options):
     warnings.simplefilter("ignore")
     return train({name: build(name) for name in SETUPS}, folder, **options)
+
+
+def train_large_and_partly_frozen(rank, folder, options):
+    """A shard is then large enough to be copied during the next step."""
+    global WIDTH, FREEZES_A_LAYER
+    WIDTH, FREEZES_A_LAYER = 384, True
+    return train_together(rank, folder, options | {"result": Job.checksums})
 
 
 def train_each(rank, root, folders, options):

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from traincore._compat.ddp import replaces_dtensor
 from traincore._plugins.plugin import Plugin
 from traincore._ranks.agreement import on_every_rank
 from traincore._ranks.base import SingleProcess
@@ -46,6 +47,8 @@ class RankSaves:
         """Choose how to save, and raise `StateError` if this state cannot be saved either way."""
         if self._ranks.size == 1:
             return
+        on_every_rank(self._ranks, _START, lambda: _refuse_ddp_over_shards(live))
+        self._ranks.ddp.note_contents(live, trial.state)
         self._can_write_shards = "save_shards" in store.hooks
         if not self._can_write_shards or not getattr(store.instance, "saves_own_state", False):
             lacks = "saves_own_state" if self._can_write_shards else "save_shards"
@@ -131,6 +134,15 @@ class RankSaves:
         shared = {n for n in sums if sums[n] == firsts.get(n) and n not in needed}
         shared.update(() if self.has_own_files else sharded)
         return pending | gradients.of_parameters(live, sharded), sorted(shared)
+
+
+def _refuse_ddp_over_shards(live: Mapping[str, Any]) -> None:
+    for name, tensor in Members(live).trained_tensors().items():
+        if replaces_dtensor(tensor):
+            raise StateError(
+                f"{name} cannot be saved: DistributedDataParallel over tensor parallelism takes it "
+                "out of the model's state_dict. Use fully_shard in place of that wrapper."
+            )
 
 
 def _is_trained(thing: object) -> bool:

@@ -110,3 +110,11 @@ def set_buckets(wrapper: Any, buckets: Buckets) -> None:
         wrapper._has_rebuilt_buckets = reducer._rebuild_buckets()
     finally:
         reducer._update_process_group(group)
+
+
+def replaces_dtensor(parameter: torch.Tensor) -> bool:
+    """True for the plain parameter that `device_mesh=` puts in the place of a `DTensor`.
+
+    The first forward pass takes it out of its module, and so out of every `state_dict`.
+    """
+    return hasattr(parameter, "_st_info")

@@ -43,7 +43,7 @@ def plain_name(name: str) -> str:
 
 def units_in(module: nn.Module) -> dict[str, nn.Module]:
     """FSDP's wrappers in a model, by their prefixes."""
-    if "torch.distributed.fsdp" not in sys.modules:
+    if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
         return {}
     named = module.named_modules(remove_duplicate=False)
     return {f"{name}.".lstrip("."): each for name, each in named if WRAPPED in each._modules}

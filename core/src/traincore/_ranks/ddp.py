@@ -10,7 +10,11 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from traincore._compat import ddp as compat
+from traincore._state.leaves import leaves
 from traincore._state.members import Members
+from traincore._state.optimizers import is_optimizer
+from traincore._state.row_shards import name_of
+from traincore._state.trees import is_plain
 
 _OTHER_ORDER = (
     "on three or more ranks, DistributedDataParallel sums gradients in another order in the first "
@@ -33,14 +37,29 @@ class DDPFinder:
             weakref.WeakKeyDictionary()
         )
         self._searched: set[str] = set()
+        self._by_address: dict[int, str] = {}
         self._views: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+
+    def note_contents(self, state: Mapping[str, Any], contents: Mapping[str, Any]) -> None:
+        """A `state_dict` may save a model that its object does not hold, such as a global.
+
+        Only the memory of the saved tensors then tells which wrapper trains them.
+        """
+        self._by_address = {
+            tensor.data_ptr(): name_of(path)
+            for name, thing in state.items()
+            if not isinstance(thing, torch.nn.Module) and not is_optimizer(thing)
+            for path, tensor, _ in leaves(contents.get(name), (name,))
+            if isinstance(tensor, torch.Tensor) and is_plain(tensor)
+        }
 
     def search(self, state: Mapping[str, Any], *, is_final: bool) -> None:
         """Call this as each training loop starts. `is_final` says that batches come next."""
         if state.keys() <= self._searched and len(self._live()) == len(self._wrappers):
             return
         self._searched = set(state) if is_final else set()
-        self._wrappers = {key: weakref.ref(each) for key, each in _wrappers_of(state).items()}
+        found = _wrappers_of(state, self._by_address)
+        self._wrappers = {key: weakref.ref(each) for key, each in found.items()}
 
     def synced_parameters(self) -> set[int]:
         """The ids of the parameters that a wrapper keeps the same on all ranks."""
@@ -132,21 +151,25 @@ def _without_gradients(module: torch.nn.Module) -> Iterator[None]:
         parameter.grad = gradient
 
 
-def _wrappers_of(state: Mapping[str, Any]) -> dict[str, DistributedDataParallel]:
+def _wrappers_of(
+    state: Mapping[str, Any], by_address: Mapping[int, str]
+) -> dict[str, DistributedDataParallel]:
     """The wrappers that train tensors of the state, in an order that is the same on all ranks."""
-    if not (tensors := Members(state).trained_tensors()):
+    if not (tensors := Members(state).trained_tensors()) and not by_address:
         return {}
     names = {id(tensor): name for name, tensor in tensors.items()}
-    with _unfrozen(names.keys()):
-        found = _by_first_name(names)
+    with _unfrozen(None if by_address else names.keys()):
+        found = _by_first_name(names, by_address)
         if any(len(wrappers) > 1 for wrappers in found.values()):
             del found
             gc.collect()  # a wrapper that the script has replaced may be garbage in a cycle
-            found = _by_first_name(names)
+            found = _by_first_name(names, by_address)
     return {key: found[key][0] for key in sorted(found) if len(found[key]) == 1}
 
 
-def _by_first_name(names: Mapping[int, str]) -> dict[str, list[DistributedDataParallel]]:
+def _by_first_name(
+    names: Mapping[int, str], by_address: Mapping[int, str]
+) -> dict[str, list[DistributedDataParallel]]:
     """Asks the collector, since a model does not know its wrapper and compiled code hides it."""
     classes = [DistributedDataParallel]
     for each in classes:
@@ -155,15 +178,16 @@ def _by_first_name(names: Mapping[int, str]) -> dict[str, list[DistributedDataPa
     for thing in gc.get_referrers(*classes):
         if type(thing) in classes and "reducer" in vars(thing):
             own = [names[id(each)] for each in thing.parameters() if id(each) in names]
-            if own:
+            addresses = (each.data_ptr() for each in thing.parameters() if is_plain(each))
+            if own := own or [by_address[each] for each in addresses if each in by_address]:
                 found.setdefault(min(own), []).append(thing)
     return found
 
 
 @contextmanager
-def _unfrozen(ids: Set[int]) -> Iterator[None]:
-    """Lift a `gc.freeze` that hides any of these objects from the collector."""
-    hides_them = gc.get_freeze_count() and ids - set(map(id, gc.get_objects()))
+def _unfrozen(ids: Set[int] | None) -> Iterator[None]:
+    """Lift a `gc.freeze` that hides any of these objects from the collector, or for None any."""
+    hides_them = gc.get_freeze_count() and (ids is None or ids - set(map(id, gc.get_objects())))
     if hides_them:
         gc.unfreeze()
     try:

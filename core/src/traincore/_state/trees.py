@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -115,6 +115,11 @@ def _copy_tensor(
         data = parts.data if parts.data.is_meta else _copy_tensor(parts.data, device, storages)
         attributes = _copy_tree(parts.attributes, repeat(device), storages)
         return replace(parts, data=data, attributes=attributes).build(device)
+    if is_sharded(tensor) and TensorParts.of((sharded := cast(Any, tensor).detach()).to_local()):
+        shard = _copy_tensor(sharded.to_local(), device, storages)
+        layout = {"shape": sharded.shape, "stride": sharded.stride()}
+        copied = sharded.from_local(shard, sharded.device_mesh, sharded.placements, **layout)
+        return cast(torch.Tensor, copied)
     source = tensor.detach().resolve_conj().resolve_neg()
     if is_plain(source):
         if (key := storage_key(source)) not in storages:

@@ -21,6 +21,7 @@ from traincore_checkpoint._hparams import check_hparams
 from traincore_checkpoint._manifest import MANIFEST_FILE, SHARED_PREFIX, FileWriters
 from traincore_checkpoint._mapped_files import MappedFiles
 from traincore_checkpoint._non_finite import NonFiniteCounts
+from traincore_checkpoint._own_shards import OwnShards
 from traincore_checkpoint._reading import OpenCheckpoint
 from traincore_checkpoint._shards import (
     RANK_PREFIX,
@@ -121,7 +122,8 @@ def load(path: Path, meshes: Sequence[Any] = (), script: ScriptState | None = No
             raise CheckpointError(f"{path} lists no {INTERNAL_FILE}, so it holds no position.")
         reader = FrozenReader(checkpoint, files := MappedFiles(), script)
         shards = ShardReader(checkpoint, reader, meshes, files)
-        decoder = Decoder(shards.unread)
+        new_decoder = partial(Decoder, shards.unread, own_shards := OwnShards(meshes))
+        decoder = new_decoder()
 
         def read_file(name: str, entry: str | None = None) -> Any:
             return read(path / name, decoder, files, partial(reader.open, name, entry))
@@ -130,7 +132,7 @@ def load(path: Path, meshes: Sequence[Any] = (), script: ScriptState | None = No
             if (name := rank_file(rank)) not in manifest.files:
                 raise CheckpointError(f"{path} lists no {name}, which rank {rank} must have saved.")
             checkpoint.verify([name])
-            return read(path / name, Decoder(shards.unread), files, partial(reader.open, name))
+            return read(path / name, new_decoder(), files, partial(reader.open, name))
 
         snapshot = Snapshot(
             run_id=manifest.run_id,
@@ -144,7 +146,7 @@ def load(path: Path, meshes: Sequence[Any] = (), script: ScriptState | None = No
             release=files.release if files.has_large_tensors else None,
             complete=reader.complete if reader.skipped else None,
         )
-        if any(map(is_per_rank, manifest.files)):
+        if own_shards.has_any or any(map(is_per_rank, manifest.files)):
             checkpoint.keep_open()
             snapshot = replace(snapshot, load_own=load_own, release=files.release)
     if script is not None:

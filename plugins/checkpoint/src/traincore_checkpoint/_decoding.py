@@ -17,13 +17,15 @@ from traincore_checkpoint._encoding import (
     NAMESPACES,
     SEQUENCES,
 )
+from traincore_checkpoint._own_shards import OwnShards
 
 
 class Decoder:
     """Decodes the files of one checkpoint, whose tensors may share memory with each other's."""
 
-    def __init__(self, make_sharded: Callable[..., Any]) -> None:
+    def __init__(self, make_sharded: Callable[..., Any], own: OwnShards | None = None) -> None:
         self._make_sharded = make_sharded
+        self._own_shards = own or OwnShards()
         self._tied: dict[int, torch.Tensor] = {}
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._read: Callable[[str], torch.Tensor]
@@ -68,6 +70,8 @@ class Decoder:
                 return self._make_sharded(
                     key, _torch_constant(torch.dtype, dtype), shape, mesh, placements
                 )
+            case ["own_shard", shard, described]:
+                return self._own_shards.unread(self._value(shard, depth + 1), described)
             case ["sparse", layout, shape, parts, attributes]:
                 return _with_grad_flags(
                     _sparse(layout, shape, values(parts), attributes), attributes

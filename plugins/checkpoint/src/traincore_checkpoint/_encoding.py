@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from traincore import StateError, TensorParts
+from traincore_checkpoint import _own_shards as own_shards
 from traincore_checkpoint import _subclasses as subclasses
 from traincore_checkpoint._compat import coo_parts, describe_placement, is_dtensor, local_tensor
 from traincore_checkpoint._file_tensors import FileTensors
@@ -291,7 +292,8 @@ class Encoder:
         if any(each.is_partial() for each in tensor.placements) or tensor.dtype not in DTYPE_NAMES:
             raise self._cannot_store(path, "it is a DTensor with a pending sum, or of a rare dtype")
         if parts := TensorParts.of(local_tensor(tensor)):
-            raise self._cannot_store(path, f"it is a DTensor whose shard is a {parts.cls.__name__}")
+            described = own_shards.describe(tensor, self._where(path))
+            return ["own_shard", self._parts(parts, path), described]
         if reason := why_not_one_block(tensor):
             raise StateError(f"{self._where(path)} cannot be stored: {reason}.")
         key = self._label + "".join(f"[{key!a}]" for key in path) + self._mesh_suffix(tensor)
