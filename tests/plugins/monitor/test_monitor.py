@@ -57,8 +57,6 @@ def update(model, optimizer):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("scaling", ["off", "on", "unscaled by hand"])
 def test_the_gradient_norm(tmp_path, model, device, accumulate, fused, scaling):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     optimizer = torch.optim.Adam(model.to(device).parameters(), fused=fused)
     scaler = torch.amp.GradScaler(device, growth_interval=2, enabled=scaling != "off")
     expected, losses = [], []
@@ -230,8 +228,6 @@ def test_time_for_data_and_computing_leaves_out_all_else(tmp_path, monkeypatch):
     [("cpu", "cpu_memory_mib"), pytest.param("cuda", "gpu_memory_mib", marks=pytest.mark.gpu)],
 )
 def test_memory_follows_an_allocation(tmp_path, device, name):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     held = []
     with start(tmp_path) as run:
         for size in run.train([1, 128 << 20]):

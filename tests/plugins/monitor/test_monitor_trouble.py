@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import traincore
+from support.devices import no_syncs, on_each_device
 from support.processes import wait_until
 from support.recording import Sink
 from traincore._values.means import PhaseMetrics
@@ -140,21 +141,24 @@ def test_a_late_reading_still_comes_before_any_save(
     assert (run.step, found, run.outcome.reason) == (ends_at, saved, "loss became inf at step 5")
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_it_never_drains_a_cuda_device(tmp_path):
-    model, x = nn.Linear(2, 2).cuda(), torch.ones(2, device="cuda")
-    optimizer, scaler = torch.optim.Adam(model.parameters(), fused=True), torch.amp.GradScaler()
+@on_each_device
+def test_it_never_drains_the_device(tmp_path, device):
+    model, x = nn.Linear(2, 2).to(device), torch.ones(2, device=device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler(device)
     plugins = {"monitor": {"every": 1, "histograms_every": 1}}
     with traincore.Run(tmp_path, state={"model": model}, plugins=plugins) as run:
-        for _ in run.train(range(40)):
-            torch.cuda.set_sync_debug_mode("error" if 1 < run.step < 40 else "default")
-            loss = model(x).sum()
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            run.log({"loss": loss})
+        next(steps := run.train(range(40)))
+        with no_syncs(device):
+            for _ in range(39):
+                loss = model(x).sum()
+                scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                run.log({"loss": loss})
+                next(steps)
+        list(steps)
     assert run.metrics["train/grad_norm"] == pytest.approx(math.sqrt(6))
 
 

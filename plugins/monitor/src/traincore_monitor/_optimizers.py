@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 import traincore
 from traincore_monitor._compat import pending_loss_scale
+from traincore_monitor._global_norm import GlobalNorms, Squares, squares_of
 from traincore_monitor._tensors import histogram, named_tensors, norm
 
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -30,7 +32,14 @@ class OptimizerMetrics:
     def __init__(self, run: traincore.Run) -> None:
         self.run = run
         self.thread = threading.get_ident()
+        self._global_norms: GlobalNorms | None = None
+        self._has_warned = False
         self.start_step(numbers=False, histograms=False)
+
+    def join_ranks(self, every: int | None) -> None:
+        """Measure over all ranks, if all measure in the same steps. Every rank calls this."""
+        if (norms := GlobalNorms(self.run.state)).is_same_everywhere(every or 0):
+            self._global_norms = norms
 
     def start_step(self, *, numbers: bool, histograms: bool) -> None:
         """Say what to measure in the step that begins."""
@@ -38,10 +47,16 @@ class OptimizerMetrics:
         self.is_wanted = numbers or histograms
         self._seen: set[str] = set()
         self._measurements: dict[str, Measurement] = {}
+        self._squares: dict[str, tuple[Squares, Tensor | int]] = {}
 
     def end_step(self) -> dict[str, Measurement]:
         """Return what was measured in the step, by name."""
         measurements = self._measurements
+        # Here, and not at the update, which a rank may skip or make any number of times.
+        if self._numbers and self._global_norms is not None:
+            parts = {name: squares for name, (squares, _) in self._squares.items()}
+            for name, total in self._global_norms.combine(parts).items():
+                measurements[name] = Measurement(total, weight=self._squares[name][1])
         self.start_step(numbers=False, histograms=False)
         return measurements
 
@@ -66,7 +81,7 @@ class OptimizerMetrics:
         return None
 
     def _measure(self, optimizer: Optimizer, suffix: str) -> None:
-        if suffix in self._seen:
+        if suffix in self._seen or _is_capturing():
             return
         self._seen.add(suffix)
         groups = optimizer.param_groups
@@ -74,18 +89,39 @@ class OptimizerMetrics:
         scale, overflowed = pending_loss_scale(optimizer)
         if self._numbers:
             self._measurements.update(_learning_rates(groups, suffix))
-        if self._numbers and gradients:
-            total = norm(gradients.values())
-            total = total if scale is None else total / scale.to(total.device)
-            self._measurements[f"grad_norm{suffix}"] = Measurement(
-                total, weight=(overflowed == 0) * 1
-            )
+            parameters = list({id(p): p for g in groups for p in g["params"]}.values())
+            self._measure_norm(f"grad_norm{suffix}", parameters, scale, (overflowed == 0) * 1)
         if self._histograms:
             for name, parameter in named_tensors(self.run.state, buffers=False):
                 if (gradient := gradients.get(id(parameter))) is not None:
                     self._measurements[f"gradients/{name}"] = Measurement(
                         histogram(gradient, scale)
                     )
+
+    def _measure_norm(
+        self, name: str, parameters: list[Tensor], scale: Tensor | None, weight: Tensor | int
+    ) -> None:
+        if self._global_norms is not None:
+            if squares := squares_of(parameters, scale):
+                self._squares[name] = squares, weight
+            return
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        if self.run.world_size > 1 and any(hasattr(each, "device_mesh") for each in gradients):
+            if not self._has_warned:
+                traincore.warn(
+                    "the norm of sharded gradients is not logged. Turn the monitor on in every "
+                    "rank, with the same option 'every'."
+                )
+            self._has_warned = True
+        elif gradients:
+            total = norm(gradients)
+            total = total if scale is None else total / scale.to(total.device)
+            self._measurements[name] = Measurement(total, weight)
+
+
+def _is_capturing() -> bool:
+    """An update that is being captured in a CUDA graph has no values yet."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
 def state_name_of(optimizer: Optimizer, state: Mapping[str, Any]) -> str | None:

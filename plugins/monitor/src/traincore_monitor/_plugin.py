@@ -49,9 +49,14 @@ class Monitor:
         self._watchdog = Watchdog(self.stall_seconds, run.alert) if self.stall_seconds else None
         OPTIMIZER_HOOK.add(self._optimizers)
         self._is_in_use = True
+        is_everywhere = "monitor" in run._attempt.names_on_all_ranks
+        self._must_join_ranks = run.world_size > 1 and is_everywhere
 
     @hookimpl
     def on_step_start(self, run: Run) -> None:
+        if self._must_join_ranks:  # not earlier, because the model may not be on its device
+            self._must_join_ranks = False
+            self._optimizers.join_ranks(self.every)
         if self._check is None and self.non_finite != "ignore":
             self._check = NonFiniteCheck(run, self.losses, stops=self.non_finite == "stop")
             self._timer.drop_wait()
@@ -99,8 +104,8 @@ class Monitor:
         self._timer.resume()
 
     @hookimpl
-    def on_epoch_end(self) -> None:
-        self._check_pending_losses()
+    def on_epoch_end(self, run: Run) -> None:
+        self._check_pending_losses(run)
 
     @hookimpl
     def on_checkpoint_start(self) -> None:
@@ -109,24 +114,30 @@ class Monitor:
             self._check.check_before_save()
 
     @hookimpl
-    def on_run_end(self, outcome: Outcome) -> None:
+    def on_run_end(self, run: Run, outcome: Outcome) -> None:
         self._is_in_use = False
         OPTIMIZER_HOOK.remove(self._optimizers)
         if self._watchdog:
             self._watchdog.close()
         if outcome in ("completed", "stopped"):  # after a failure, reading from the GPU may hang
-            self._check_pending_losses()
+            self._check_pending_losses(run)
 
     def _wants_numbers(self, run: Run) -> bool:
         return self.every is not None and (run.step % self.every == 0 or run.step == 1)
 
     def _wants_histograms(self, run: Run) -> bool:
-        return self.histograms_every is not None and run.step % self.histograms_every == 0
+        every = self.histograms_every  # only rank 0's media are kept
+        return every is not None and run.step % every == 0 and run.rank == 0
 
-    def _check_pending_losses(self) -> None:
+    def _check_pending_losses(self, run: Run) -> None:
         if self._check is None:
             return
         self._check.read_losses()
+        if run.world_size > 1:  # only a pipeline's last stage has a loss, but all get the means
+            prefix = "epoch/"
+            if not (means := {n.removeprefix(prefix) for n in run.metrics if n.startswith(prefix)}):
+                return
+            self._check.never_logged -= means
         while self._check.never_logged:
             traincore.warn(
                 f"the monitor watches {self._check.never_logged.pop()!r}, which no step has "

@@ -30,16 +30,29 @@ def norm(gradients: Iterable[Tensor]) -> Tensor:
     """The total 2-norm, as a tensor on the gradients' device."""
 
     def part(gradient: Tensor) -> Tensor:
+        if hasattr(gradient, "full_tensor"):  # norms on different meshes cannot be added
+            whole: Tensor = _norm(gradient.detach()).full_tensor()  # type: ignore[attr-defined]
+            return whole
         values = _stored_values(gradient)
-        is_half = values.dtype in _HALVES  # a norm in half precision overflows or is too coarse
-        return torch.linalg.vector_norm(values, dtype=torch.float32) if is_half else values
+        return _norm(values) if values.dtype in _HALVES else values
 
     return nn.utils.get_total_norm([part(gradient) for gradient in gradients])
 
 
+def local_square(parameter: Any) -> Tensor:
+    """The squared norm of this rank's part of the gradient, which is split as the parameter is."""
+    gradient = parameter.grad.detach()
+    # Sequence parallelism leaves each rank one term of some gradients, for the update to add.
+    if hasattr(gradient, "device_mesh") and gradient.placements != parameter.placements:
+        gradient = gradient.redistribute(placements=parameter.placements)
+    square = _norm(_stored_values(local_shard(gradient))).double().square()
+    # Replicas may drift apart by rounding, so they are known by their placement and not as copies.
+    return square / _replicas(parameter)
+
+
 def histogram(tensor: Tensor, scale: Tensor | None = None) -> traincore.Histogram:
     """A large tensor is sampled at even intervals, so that a whole model fits a sink's queue."""
-    values = _stored_values(_local_shard(tensor)).flatten()
+    values = _stored_values(local_shard(tensor)).flatten()
     size = values.numel()
     # A stride that shares a factor with the shape would sample only some of the columns.
     stride = next(n for n in count(size // _HISTOGRAM_SAMPLE + 1) if math.gcd(n, size) == 1)
@@ -49,8 +62,19 @@ def histogram(tensor: Tensor, scale: Tensor | None = None) -> traincore.Histogra
 
 def is_finite(tensor: Tensor) -> bool:
     """Waits for the device. The sum is tried first, because it is quick and needs no memory."""
-    values = _stored_values(_local_shard(tensor))
+    values = _stored_values(local_shard(tensor))
     return bool(values.sum().isfinite() or values.isfinite().all())
+
+
+def _norm(values: Tensor) -> Tensor:
+    is_half = values.dtype in _HALVES  # a norm in half precision overflows or is too coarse
+    result: Tensor = torch.linalg.vector_norm(values, dtype=torch.float32 if is_half else None)
+    return result
+
+
+def _replicas(tensor: Any) -> int:
+    placements = enumerate(getattr(tensor, "placements", ()))
+    return math.prod(tensor.device_mesh.size(i) for i, each in placements if each.is_replicate())
 
 
 def _saved_buffers(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -65,11 +89,11 @@ def _holds_floats(tensor: Tensor) -> bool:
     if nn.parameter.is_lazy(tensor):
         return False
     # Other subclasses, such as quantised weights, support only a few operations.
-    is_plain = type(_local_shard(tensor)) in (Tensor, nn.Parameter)
+    is_plain = type(local_shard(tensor)) in (Tensor, nn.Parameter)
     return is_plain and tensor.dtype in _INEXACT and not tensor.is_meta
 
 
-def _local_shard(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
