@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 CONSTRAINTS := .ci/constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 MEMBERS := core $(wildcard plugins/*)
 DEMO_MEMBERS := core plugins/checkpoint plugins/console plugins/csv
 METADATA := pyproject.toml $(CONSTRAINTS) $(MEMBERS:=/pyproject.toml)
 
-.PHONY: demo help check test lint format docs dist bench chaos dali slurm constraints
+.PHONY: demo help check test lint format docs dist bench chaos gpu dali slurm constraints
 
 demo: .venv/has-demo  ## Train on digits, kill the run, resume it and compare the weights (the default)
 	$(BIN)/python docs/examples/kill_and_resume.py
@@ -47,6 +48,10 @@ bench: .venv/has-bench  ## Run the benchmarks; ONLY=steps picks a group
 
 chaos: .venv/has-dev  ## Kill runs at random moments, and check each resume
 	PYTHONPATH=tests $(BIN)/python -c "from benchmarks import chaos; chaos.main()"
+
+# It builds no .venv, since a machine with a GPU may have no network.
+gpu:  ## Run the CUDA tests and benchmarks, in under ten minutes and with no network
+	@$(GPU_PYTHON) -P tests/support/gpu_check.py $(ARGS)
 
 dali:  ## Install NVIDIA DALI with micromamba, and run its example
 	.ci/run-dali

@@ -25,6 +25,14 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.slow)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch  # not at the top, since it reads OMP_NUM_THREADS
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
 def pytest_collection_finish():
     gc.freeze()  # keeps the garbage collector from walking all that the tests import
 

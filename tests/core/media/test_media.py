@@ -19,6 +19,7 @@ from hypothesis.extra.numpy import arrays
 from matplotlib.figure import Figure
 from scipy.io import wavfile
 
+from support.devices import keep_busy, no_syncs, on_each_device, on_side_stream
 from traincore import Audio, Histogram, Image, LogError, Media, Table, Text
 from traincore._media import image as image_module
 from traincore._media import scale
@@ -26,7 +27,6 @@ from traincore._media.capture import HostCopy
 from traincore._utils import messages
 
 NAN, INF = math.nan, math.inf
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def noise(*shape):
@@ -281,17 +281,13 @@ def test_a_range_that_could_not_be_checked_at_the_call_warns_once(monkeypatch, c
     assert caplog.text.count("value_range=(low, high)") == 1
 
 
-@pytest.mark.gpu
-@needs_cuda
-def test_cuda_values_are_captured_in_stream_order_without_a_sync():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        source = torch.ones(5, 2, device="cuda", dtype=torch.bfloat16).T
-        torch.cuda._sleep(10**8)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+@on_each_device
+def test_values_are_captured_in_stream_order_without_a_sync(device):
+    with on_side_stream(device):
+        source = torch.ones(5, 2, device=device, dtype=torch.bfloat16).T
+        keep_busy(device)
+        with no_syncs(device):
             image, histogram, audio = Image(source), Histogram(source), clip(source)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
         source.zero_()
     assert decoded(image).min() == 255
     assert histogram.buckets().sum == 10

@@ -169,10 +169,9 @@ def test_two_stages_in_one_run_resume_exactly(tmp_path):
     assert result == expected
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_model_that_moves_to_the_gpu_after_it_is_restored_resumes_exactly(tmp_path):
-    job = Fitting(EVERYTHING | {"device": "cuda"}, in_state=ALL)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_model_that_moves_to_its_device_after_it_is_restored_resumes_exactly(tmp_path, device):
+    job = Fitting(EVERYTHING | {"device": device}, in_state=ALL)
     with job.run(tmp_path / "unbroken") as run:
         expected = job.fit(run, metrics=METRICS)
     for steps in (4, None):

@@ -34,7 +34,6 @@ def test_an_uncoalesced_tensor_gives_its_parts_as_they_are():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_memory_is_pinned_in_place():
     buffer = torch.zeros(1 << 20, dtype=torch.uint8)
     assert _compat.pin_memory(buffer, torch.device("cuda"))
@@ -44,7 +43,6 @@ def test_memory_is_pinned_in_place():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_refusal_to_pin_leaves_no_error_for_the_next_kernel():
     buffer, device = torch.zeros(1 << 20, dtype=torch.uint8), torch.device("cuda")
     assert _compat.pin_memory(buffer, device)

@@ -11,14 +11,14 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import traincore
+from support.devices import needs_write_hook
 from support.overlap import OPTIONS, WIDTH, check_every_step, late_copies, on_ranks, saved_tensors
 from support.ranks import results, run_ranks
 from traincore_checkpoint import _overlap
 from traincore_checkpoint._compat_storage import WriteHook
 
 LARGE = WIDTH * WIDTH
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_write_hook])]
 
 
 def run_of(folder, state):
@@ -259,7 +259,7 @@ def test_replicas_and_shards_on_two_ranks(tmp_path):
 
 
 @pytest.mark.gpu
-@needs_gpu
+@needs_write_hook
 def test_the_host_does_not_wait_for_the_device(tmp_path):
     state, step = with_optimizer("cuda", fused=True)
     with run_of(tmp_path, state) as run:
@@ -276,7 +276,7 @@ def test_the_host_does_not_wait_for_the_device(tmp_path):
 
 
 @pytest.mark.gpu
-@needs_gpu
+@needs_write_hook
 @pytest.mark.parametrize("capture_in_step", [0, 2])
 def test_a_cuda_graph_is_captured_and_replayed_beside_a_save(tmp_path, capture_in_step):
     tensor, graph, steps = (

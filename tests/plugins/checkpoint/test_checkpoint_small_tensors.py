@@ -17,8 +17,7 @@ from traincore_checkpoint import _staging
 from traincore_checkpoint._compat import parameters_of_module
 from traincore_checkpoint._tensor_file import DTYPE_NAMES
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def saved(folder, **state):
