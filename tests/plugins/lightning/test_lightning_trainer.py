@@ -220,3 +220,18 @@ def test_state_that_cannot_be_stored_fails_in_the_first_step(jobs, tmp_path):
     """
     assert "['odd']" in run_code(jobs, tmp_path, code).output.rpartition("StateError")[2]
     assert traincore.read_run(tmp_path).attempts[-1]["step"] == 1
+
+
+def test_an_omegaconf_config_that_does_not_resolve_is_kept_as_written(jobs, tmp_path):
+    code = """
+        from omegaconf import OmegaConf
+
+        trainer, job = prepare(folder, {"trainer": {"max_epochs": 1}})
+        model = Model(job)
+        model._hparams = OmegaConf.create({"lr": 0.02, "rate": "${lr}", "a": "???", "b": "${no}"})
+        Model.on_save_checkpoint = lambda self, checkpoint: None
+        trainer.fit(model, Data(job))
+    """
+    finished(run_code(jobs, tmp_path, code))
+    hparams = {"batch_size": 4, "lr": 0.02, "rate": 0.02, "a": "???", "b": "${no}"}
+    assert traincore.load(tmp_path).hparams == hparams
