@@ -12,7 +12,7 @@ from itertools import chain
 from types import MappingProxyType
 from typing import NamedTuple
 
-from traincore._types.batches import Columns, RecordBatch, distinct, split
+from traincore._types.batches import Columns, RecordBatch, distinct, has_one_type, split
 
 _ROW_START = "<Iqqd"  # the index of the row's shape, step, epoch, time
 _INDEX = struct.Struct("<I")
@@ -98,7 +98,7 @@ def _packed(group: Columns, shapes: dict[RowShape, int]) -> Iterable[bytes]:
         return partial(struct.Struct(shape.format).pack, shapes.setdefault(shape, len(shapes)))
 
     fields = group.steps, group.epochs, group.times, *columns
-    if all(len(set(map(type, column))) == 1 for column in columns):
+    if all(has_one_type(column, type(column[0])) for column in columns):
         return map(packer(*map(type, next(zip(*columns, strict=True), ()))), *fields)
     return [packer(*map(type, row[3:]))(*row) for row in zip(*fields, strict=True)]
 

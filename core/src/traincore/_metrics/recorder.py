@@ -276,6 +276,10 @@ class Recorder:
         self._note_latest(phase, [entries])
 
     def _note_latest(self, phase: str, records: list[list[Entry]]) -> None:
+        names = set[str]().union(*[numbers for each in records for numbers, _ in each])
+        if names and names.issubset(self._latest.get(phase, ())):
+            in_last = chain.from_iterable(numbers for numbers, _ in records[-1])
+            records = records[-1:] if names.issubset(in_last) else records
         if latest := {name: each for each in records for numbers, _ in each for name in numbers}:
             self._latest.setdefault(phase, {}).update(latest)
 

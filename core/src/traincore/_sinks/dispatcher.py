@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import chain, compress
+from itertools import compress
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from traincore._types.errors import HistoryError
 from traincore._types.events import Alert, Event, PassEnded
 from traincore._values.draft import Draft
 from traincore._values.means import deferred_in, means_of_entries
-from traincore._values.numbers import Deferred, resolve_all
+from traincore._values.numbers import has_deferred, resolve_all
 
 TICK = 0.9  # seconds
 _DEVICE_POLL = 0.002
@@ -150,9 +150,10 @@ class RecordDispatcher:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self._wait_for_devices(logged)
         scalars = [each if type(each) is dict else means_of_entries(each) for each in logged]
-        if Deferred in set(map(type, chain.from_iterable(map(dict.values, scalars)))):
-            scalars = [resolve_all(each) for each in scalars]
         batch = batch_of_fields(numbers, steps, epochs, times, phases, scalars)
+        if any(has_deferred(column) for each in batch.groups for column in each.scalars.values()):
+            scalars = [resolve_all(each) for each in scalars]
+            batch = batch_of_fields(numbers, steps, epochs, times, phases, scalars)
         self._journal.append(batch)
         # If a name has both a number and media, the media become NAME/media.
         media_by_number = {

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import wraps
-from itertools import chain, count, repeat, starmap
+from itertools import chain, count, islice, repeat, starmap
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar, overload
 
@@ -65,6 +65,8 @@ class RecordBatch(Sequence[Record]):
     def interleave(self, by_group: Iterable[Iterable[T]]) -> Iterator[T]:
         """Take an item per record for each of `groups`, and yield them in the records' order."""
         iterators = [iter(items) for items in by_group]
+        if len(iterators) == 1:
+            return islice(iterators[0], len(self))
         return map(next, map(iterators.__getitem__, self._order))
 
     def __len__(self) -> int:
@@ -124,8 +126,12 @@ def batch_of_fields(
     phases: Sequence[str],
     scalars: Sequence[dict[str, float]],
 ) -> RecordBatch:
-    """A batch from sequences that have an item for each record."""
-    shapes, order = distinct(zip(phases, map(tuple, scalars), strict=True))
+    """A batch from sequences that have an item for each of one or more records."""
+    all_names, order = distinct_names(scalars)
+    if phases.count(phases[0]) == len(phases):
+        shapes = [(phases[0], names) for names in all_names]
+    else:
+        shapes, order = distinct(zip(phases, map(all_names.__getitem__, order), strict=True))
     fields = [split(field, order) for field in (numbers, steps, epochs, times)]
     groups = []
     for index, ((phase, names), rows) in enumerate(zip(shapes, split(scalars, order), strict=True)):
@@ -147,7 +153,7 @@ def concatenate(batches: Sequence[RecordBatch]) -> RecordBatch:
     start = 0
     for batch in batches:
         own = indices[start : (start := start + len(batch.groups))]
-        order += map(own.__getitem__, batch._order)
+        order += own * len(batch) if len(own) == 1 else map(own.__getitem__, batch._order)
     return RecordBatch([_joined(alike) for alike in split(parts, indices)], order)
 
 
@@ -157,7 +163,7 @@ def add_media(batch: RecordBatch, media: Mapping[int, Mapping[str, Media]]) -> R
 
 def split(items: Sequence[T], order: Sequence[int]) -> list[tuple[T, ...]]:
     """The items of each group, given each item's group. It undoes `RecordBatch.interleave`."""
-    if not any(order):
+    if order.count(0) == len(order):
         return [tuple(items)]
     by_group: defaultdict[int, list[T]] = defaultdict(list)
     for group, item in zip(order, items, strict=True):
@@ -172,12 +178,30 @@ def distinct(keys: Iterable[Key]) -> tuple[list[Key], list[int]]:
     return list(indices), order
 
 
+def distinct_names(rows: Sequence[Mapping[str, object]]) -> tuple[list[tuple[str, ...]], list[int]]:
+    """`distinct` of each row's names. It is quick if all have the first row's, as is usual."""
+    first, names = list(rows[0]), list(chain.from_iterable(rows))
+    if len(names) == len(first) * len(rows) and names == first * len(rows):
+        return [tuple(first)], [0] * len(rows)
+    return distinct(map(tuple, rows))
+
+
+def has_one_type(values: Iterable[object], kind: type) -> bool:
+    types = list(map(type, values))
+    return types.count(kind) == len(types)  # twice as fast as a set
+
+
 def _joined(groups: Sequence[Columns]) -> Columns:
     phases, *fields, scalars = zip(*groups, strict=True)
-    by_name = {name: tuple(chain(*[each[name] for each in scalars])) for name in scalars[0]}
-    return Columns._make(
-        [phases[0], *(tuple(chain(*f)) for f in fields), MappingProxyType(by_name)]
-    )
+    by_name = {name: _end_to_end(each[name] for each in scalars) for name in scalars[0]}
+    return Columns._make([phases[0], *map(_end_to_end, fields), MappingProxyType(by_name)])
+
+
+def _end_to_end(parts: Iterable[Sequence[T]]) -> tuple[T, ...]:
+    joined: list[T] = []
+    for part in parts:
+        joined += part
+    return tuple(joined)
 
 
 def _records(group: Columns) -> Iterator[Record]:

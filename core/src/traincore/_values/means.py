@@ -10,9 +10,9 @@ from itertools import chain
 from operator import add, itemgetter, mul
 from typing import Any, cast
 
-from traincore._types.batches import distinct, split
+from traincore._types.batches import distinct_names, split
 from traincore._utils.messages import warn
-from traincore._values.numbers import Deferred, Value, resolve, resolve_all
+from traincore._values.numbers import Deferred, Value, has_deferred, resolve, resolve_all
 from traincore._values.reductions import COMBINE
 
 Entry = tuple[Mapping[str, Value], Value | str]
@@ -121,7 +121,7 @@ def _warn_of_two_reductions(name: str) -> None:
 
 def _fold(totals: Totals, entries: Sequence[Entry]) -> None:
     if len(entries) >= _BY_COLUMN_FROM:
-        shapes, order = distinct(map(tuple, map(itemgetter(0), entries)))
+        shapes, order = distinct_names([numbers for numbers, _ in entries])
         # A name that is in two groups would be summed out of order.
         if len(set(chain.from_iterable(shapes))) == sum(map(len, shapes)):
             for group in split(entries, order):
@@ -164,7 +164,7 @@ def _fold_by_column(totals: Totals, entries: Sequence[Any]) -> None:
     names, weights = entries[0][0], weights[1:]
     is_weighted = weights.count(1) < len(weights)
     values = list(chain.from_iterable(map(dict.values, map(itemgetter(0), entries[1:]))))
-    if Deferred in set(map(type, values)):
+    if has_deferred(values):
         values = list(map(resolve, values))
     weights_after = cache(lambda before: reduce(add, weights, before))
     for place, name in enumerate(names):

@@ -2,12 +2,14 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from traincore._compat.cuda import CudaCopy
+from traincore._types.batches import has_one_type
 from traincore._types.errors import LogError
 
 MAX_NAME_LENGTH = 256
@@ -36,6 +38,10 @@ Value = float | Deferred
 
 def resolve(value: Value) -> float:
     return value.get() if isinstance(value, Deferred) else value
+
+
+def has_deferred(values: Sequence[object]) -> bool:
+    return not has_one_type(values, float) and Deferred in set(map(type, values))
 
 
 def resolve_all(numbers: Any) -> dict[str, float]:

@@ -1,7 +1,8 @@
 """The text of metrics.csv. The header and each row are exactly one line."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, islice, repeat
+from itertools import groupby, islice
 
 import orjson  # formats floats as exactly as `repr`, and about four times faster
 
@@ -10,8 +11,9 @@ from traincore import Columns, Record, RecordBatch, escape_cell
 _OWN_COLUMNS = ("step", "epoch", "time", "phase")
 _MAX_TEMPLATES = 1024
 _BATCH = 2000
-# A row's format string, and its names in the order of the file's columns.
-_Template = tuple[bytes, list[str]]
+# A row's cells, with each fixed stretch of them as one, and the place of each name among them.
+_Template = tuple[list[object], dict[str, int]]
+_ROW_END = orjson.Fragment(b"\n")
 
 
 def _cell(text: str, reserved: Iterable[str] = ()) -> bytes:
@@ -50,31 +52,44 @@ class CsvFormatter:
 
     def rows(self, records: RecordBatch) -> bytes:
         """The rows of one or more records. Raises `KeyError` if a logged name has no column."""
-        templates, rows = zip(*map(self._templates_and_rows, records.groups), strict=True)
-        numbers = list(chain.from_iterable(records.interleave(rows)))
-        text = orjson.dumps(numbers)[1:-1]
-        cells = text.split(b",")
-        if b"n" in text:  # JSON has only null for NaN and the infinities
-            pairs = zip(numbers, cells, strict=True)
-            cells = [repr(number).encode() if cell == b"null" else cell for number, cell in pairs]
-        return b"".join(records.interleave(templates)) % tuple(cells)
+        texts = [self._rows_of(group) for group in records.groups]
+        if len(texts) == 1:
+            return texts[0]
+        return b"".join(records.interleave(text.splitlines(keepends=True) for text in texts))
 
-    def _templates_and_rows(
-        self, group: Columns
-    ) -> tuple[Iterable[bytes], Iterable[tuple[float, ...]]]:
+    def _rows_of(self, group: Columns) -> bytes:
+        """A JSON list has commas between its items too, so one call formats all the rows."""
         shape = (group.phase, *group.scalars)
-        template, names = self._templates.get(shape) or self._new_template(shape)
-        columns = [group.scalars[name] for name in names]
-        return repeat(template), zip(group.steps, group.epochs, group.times, *columns, strict=True)
+        row, places = self._templates.get(shape) or self._new_template(shape)
+        cells, width = row * len(group.steps), len(row)
+        cells[0::width], cells[1::width], cells[2::width] = group.steps, group.epochs, group.times
+        for name, place in places.items():
+            cells[place::width] = group.scalars[name]
+        text = orjson.dumps(cells)
+        # JSON has only null for NaN and the infinities. One letter is far quicker to search for.
+        if b"u" in text and b"null" in text:
+            text = orjson.dumps(list(map(_spelled_out, cells)))
+        return text[1:-3].replace(b",\n,", b"\n") + b"\n"
 
     def _new_template(self, shape: tuple[str, ...]) -> _Template:
         phase, names = shape[0], set(shape[1:])
-        in_order = [name for name in self.names if name in names]
-        if len(in_order) < len(names):
+        row: list[object] = [None, None, None, orjson.Fragment(_cell(phase))]
+        places = {}
+        for is_logged, stretch in groupby(self.names, names.__contains__):
+            if not is_logged:
+                row.append(orjson.Fragment(b",".join(b"" for _ in stretch)))
+                continue
+            for name in stretch:
+                places[name] = len(row)
+                row.append(None)
+        if len(places) < len(names):
             raise KeyError(names - set(self.names))
-        cells = [b"%b,%b,%b", _cell(phase).replace(b"%", b"%%")]
-        cells += [b"%b" if name in names else b"" for name in self.names]
         if len(self._templates) >= _MAX_TEMPLATES:
             self._templates.clear()
-        self._templates[shape] = b",".join(cells) + b"\n", in_order
+        self._templates[shape] = [*row, _ROW_END], places
         return self._templates[shape]
+
+
+def _spelled_out(cell: object) -> object:
+    is_odd = isinstance(cell, float) and not math.isfinite(cell)
+    return orjson.Fragment(repr(cell)) if is_odd else cell

@@ -1,62 +1,65 @@
 """Encodes columns of scalars as events, byte for byte as protobuf would.
 
 Events with the same tags differ only in their numbers. So protobuf encodes the tags once, and
-`struct` puts the numbers between them, which is several times faster than filling in a message.
+NumPy writes a whole column of numbers between them.
 """
 # mypy: disable-error-code="import-untyped"
 
 import struct
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import accumulate, pairwise
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-# The keys of an event's fields in protobuf's wire format.
-_WALL_TIME, _STEP, _SUMMARY = b"\x09", b"\x10", b"\x2a"
+_TIME_AT, _STEP_AT = 1, 10  # offsets in an event; a byte before each says which field it is
 _FLOAT_SIZE = 4
-_pack_time = struct.Struct("<cd").pack
-_STEP_STARTS = [_STEP + bytes([0x80 | low_bits]) for low_bits in range(0x80)]
+# A step takes a byte for each 7 bits, and a zero is left out.
+_FIRST_STEP_OF_SIZE = np.array([1 << bits for bits in range(0, 64, 7)], np.uint64)
 
 
 def scalar_events(
     tags: tuple[str, ...],
-    steps: Iterable[int],
-    times: Iterable[float],
-    columns: Iterable[Iterable[float]],
-) -> Iterator[bytes]:
-    """An event for each step, with a value from each tag's column."""
-    layout, between = _summary_layout(tags)
-    # `struct` refuses a number that is too large for float32. `array` makes it infinite.
-    singles = map(array, repeat("f"), columns)
-    summaries = map(layout.pack, *chain(*zip(map(repeat, between), singles, strict=True)))
-    time_fields = map(_pack_time, repeat(_WALL_TIME), times)
-    return map(b"".join, zip(time_fields, _step_fields(steps), summaries, strict=True))
+    steps: Sequence[int],
+    times: Sequence[float],
+    columns: Sequence[Sequence[float]],
+) -> Iterator[NDArray[np.uint8]]:
+    """An event for each step, as the rows of a matrix. Events of another size start a new one."""
+    unsigned, doubles = _array("q", steps).view(np.uint64), _array("d", times)
+    with np.errstate(over="ignore", invalid="ignore"):  # what float32 cannot hold is infinite
+        singles = [_array("d", column).astype(np.float32) for column in columns]
+    summary, from_end = _summary_layout(tags)
+    sizes = np.searchsorted(_FIRST_STEP_OF_SIZE, unsigned, side="right")
+    for start, end in pairwise([*np.flatnonzero(np.diff(sizes, prepend=-1)), len(steps)]):
+        first = Event(wall_time=1, step=steps[start]).SerializeToString() + summary
+        events = np.tile(np.frombuffer(first, np.uint8), (end - start, 1))
+        _put(events, _TIME_AT, doubles[start:end])
+        for index in range(size := sizes[start]):
+            has_more = 0x80 if index + 1 < size else 0
+            events[:, _STEP_AT + index] = (unsigned[start:end] >> 7 * index) & 0x7F | has_more
+        for distance, column in zip(from_end, singles, strict=True):
+            _put(events, len(first) - distance, column[start:end])
+        yield events
 
 
 @lru_cache(maxsize=64)
-def _summary_layout(tags: tuple[str, ...]) -> tuple[struct.Struct, Sequence[bytes]]:
-    """The layout of an event's summary, and the constant bytes before each of its numbers."""
-    values = [Summary(value=[{"tag": tag, "simple_value": 0}]).SerializeToString() for tag in tags]
-    values[0] = _SUMMARY + _varint(sum(map(len, values))) + values[0]
-    between = [value[:-_FLOAT_SIZE] for value in values]
-    return struct.Struct("<" + "".join(f"{len(each)}sf" for each in between)), between
+def _summary_layout(tags: tuple[str, ...]) -> tuple[bytes, list[int]]:
+    """An event's last field with zeros for numbers, and how far from its end each of them is."""
+    values = [{"tag": tag, "simple_value": 0} for tag in tags]
+    ends = list(accumulate(Summary(value=[value]).ByteSize() for value in values))
+    summary = Event(summary=Summary(value=values)).SerializeToString()
+    return summary, [ends[-1] - end + _FLOAT_SIZE for end in ends]
 
 
-def _step_fields(steps: Iterable[int]) -> list[bytes]:
-    return [
-        _STEP_STARTS[step & 0x7F] + _varint(step >> 7) if step >= 0x80 else _small_step(step)
-        for step in steps
-    ]
+def _array(kind: str, numbers: Sequence[float]) -> NDArray[Any]:
+    """Three times as fast as `np.array`."""
+    return np.frombuffer(struct.Struct(f"{len(numbers)}{kind}").pack(*numbers), kind)
 
 
-def _small_step(step: int) -> bytes:
-    return _STEP + _varint(step % 2**64) if step else b""  # protobuf leaves out a zero
-
-
-@lru_cache(maxsize=256)
-def _varint(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([0x80 | number & 0x7F]) + _varint(number >> 7)
-    )
+def _put(rows: NDArray[np.uint8], offset: int, numbers: NDArray[Any]) -> None:
+    place = rows[:, offset : offset + numbers.itemsize]
+    place.view(numbers.dtype.newbyteorder("<"))[:, 0] = numbers

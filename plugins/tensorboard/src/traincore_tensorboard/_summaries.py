@@ -5,8 +5,8 @@ import html
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import compress, repeat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, compress, repeat
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -17,8 +17,9 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 import traincore
 from traincore import Columns, Dashboard, Record, RecordBatch, split_name
 from traincore_tensorboard._scalars import scalar_events
-from traincore_tensorboard._tfrecord import to_tfrecords
+from traincore_tensorboard._tfrecord import rows_to_tfrecords, to_tfrecord
 
+_BY_COLUMN_FROM = 8  # records; for fewer, making the arrays costs more than it saves
 _LARGEST_EXACT_INTEGER = 2**53
 _COLLAPSING_SPACE = re.compile(r"^ |(?<= ) ", re.MULTILINE)
 
@@ -27,48 +28,55 @@ def encode_records(records: RecordBatch, dashboard: Dashboard) -> bytes:
     """An event for each record that has values to show, with its own step and time."""
     events = list(records.interleave(_events(group, dashboard) for group in records.groups))
     for index in records.media:
-        events[index] = _event_with_media(records[index], dashboard)
-    return to_tfrecords([event for event in events if event])
+        events[index] = _event(records[index], dashboard)
+    return b"".join(events)
 
 
 def _events(group: Columns, dashboard: Dashboard) -> Iterable[bytes]:
     """The event of each record's scalars, which is empty if none of them is shown."""
+    if len(group.steps) < _BY_COLUMN_FROM:
+        return [_event(record, dashboard) for record in RecordBatch([group], [0] * len(group.steps))]
     # The first values stand for all, at step 0 because that is never thinned out.
     values = {name: column[0] for name, column in group.scalars.items()}
     if not (tags := tuple(dashboard.select(Record(0, 0, 0, 0.0, group.phase, values)))):
         return repeat(b"")
     columns = [group.scalars[split_name(tag)[1]] for tag in tags]
     if dashboard.every == 1 or group.phase != "train":
-        return scalar_events(tags, group.steps, group.times, columns)
+        return _events_by_column(tags, group.steps, group.times, *columns)
     is_shown = [step % dashboard.every == 0 for step in group.steps]
-    times, *shown = (compress(column, is_shown) for column in (group.times, *columns))
-    events = scalar_events(tags, compress(group.steps, is_shown), times, shown)
+    shown = (list(compress(column, is_shown)) for column in (group.steps, group.times, *columns))
+    events = _events_by_column(tags, *shown)
     return [next(events) if each else b"" for each in is_shown]
 
 
-def _event_with_media(record: Record, dashboard: Dashboard) -> bytes:
+def _events_by_column(tags: tuple[str, ...], *fields: Sequence[Any]) -> Iterator[bytes]:
+    steps, times, *columns = fields
+    return chain.from_iterable(map(rows_to_tfrecords, scalar_events(tags, steps, times, columns)))
+
+
+def _event(record: Record, dashboard: Dashboard) -> bytes:
     shown = dashboard.select(record)
     summaries = [each for tag, value in shown.items() for each in _summarize(tag, value)]
     event = Event(wall_time=record.time, step=record.step, summary=Summary(value=summaries))
-    return bytes(event.SerializeToString()) if summaries else b""
+    return to_tfrecord(event.SerializeToString()) if summaries else b""
 
 
 def encode_start(step: int) -> bytes:
     """A file's first events. They make readers drop earlier files' points from this step on."""
     start = Event(wall_time=time.time(), step=step, session_log={"status": SessionLog.START})
-    return _version() + to_tfrecords([start.SerializeToString()])
+    return _version() + to_tfrecord(start.SerializeToString())
 
 
 def encode_hparams(hparams: Mapping[str, Any], trial: str) -> bytes:
     """A whole event file. Its step is -1, so that no START event purges it."""
     flat = {name: _hparam(value) for name, value in traincore.flatten_hparams(hparams).items()}
     event = Event(wall_time=time.time(), step=-1, summary=hparams_pb(flat, trial_id=trial))
-    return _version() + to_tfrecords([event.SerializeToString()])
+    return _version() + to_tfrecord(event.SerializeToString())
 
 
 def _version() -> bytes:
     event = Event(wall_time=time.time(), file_version="brain.Event:2")
-    return to_tfrecords([event.SerializeToString()])
+    return to_tfrecord(event.SerializeToString())
 
 
 def _hparam(value: object) -> str | float:

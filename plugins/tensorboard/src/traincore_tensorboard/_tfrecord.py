@@ -5,20 +5,31 @@ which costs about 40 microseconds an event and 0.1 seconds a megabyte.
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 from google_crc32c import value as crc32c
+from numpy.typing import NDArray
+
+Checksum = TypeVar("Checksum", int, NDArray[np.uint32])
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 
 
-def to_tfrecords(payloads: Sequence[bytes]) -> bytes:
-    headers = map(_header, map(len, payloads))
-    return b"".join(chain.from_iterable(zip(headers, payloads, _checksums(payloads), strict=True)))
+def to_tfrecord(payload: bytes) -> bytes:
+    return _header(len(payload)) + payload + _checksum(payload)
+
+
+def rows_to_tfrecords(payloads: NDArray[np.uint8]) -> list[bytes]:
+    """As `to_tfrecord`, for each row of a matrix."""
+    count, length = payloads.shape
+    headers = np.broadcast_to(np.frombuffer(_header(length), np.uint8), (count, _HEADER.size))
+    checksums = _masked(np.fromiter(map(crc32c, _rows(payloads)), np.uint32, count))
+    return _rows(np.hstack([headers, payloads, checksums.astype("<u4")[:, None].view(np.uint8)]))
 
 
 def read_tfrecords(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
@@ -32,7 +43,7 @@ def read_tfrecords(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
             if end > size or head != _header(length):
                 return
             payload = file.read(length)
-            if [file.read(_FOOTER.size)] != _checksums([payload]):
+            if file.read(_FOOTER.size) != _checksum(payload):
                 return
             yield payload, end
 
@@ -40,11 +51,17 @@ def read_tfrecords(path: Path, start: int = 0) -> Iterator[tuple[bytes, int]]:
 @lru_cache(maxsize=256)
 def _header(length: int) -> bytes:
     packed = length.to_bytes(8, "little")
-    return packed + _checksums([packed])[0]
+    return packed + _checksum(packed)
 
 
-def _checksums(payloads: Iterable[bytes]) -> list[bytes]:
-    return [
-        _FOOTER.pack(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-        for crc in map(crc32c, payloads)
-    ]
+def _checksum(data: bytes) -> bytes:
+    return _FOOTER.pack(_masked(crc32c(data)))
+
+
+def _masked(crc: Checksum) -> Checksum:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _rows(matrix: NDArray[np.uint8]) -> list[bytes]:
+    rows: list[bytes] = matrix.view(f"V{matrix.shape[1]}").ravel().tolist()
+    return rows
