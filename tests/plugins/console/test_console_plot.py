@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
@@ -18,6 +19,7 @@ from traincore_console import _plot
 from traincore_console._curves import streams, terminal
 from traincore_console._curves.panels import Points
 from traincore_console._plot import plot
+from traincore_console._runs import runs
 from traincore_console._smoothing import is_rate_or_counter
 
 
@@ -235,9 +237,18 @@ def test_the_terminal_shows_a_spike_below_the_first_loss_and_a_lone_epoch_mean_l
 
 
 def test_a_terminal_with_colours_gets_them_and_dots(sweep, picture):
-    text = terminal.draw(picture(sweep, "--group-by", "lr", "-m", "val/loss"), has_colors=True)
+    shown = picture(sweep, "--group-by", "lr", "-m", "val/loss")
+    text = terminal.draw(shown, has_colors=True, encoding="utf-8")
     assert len(set(re.findall("\x1b\\[(3\\d)m[\u2801-\u28ff]", text))) == 2
     assert "lr=0.1: all its runs count only from 2 to 4" in text
+
+
+def test_a_terminal_without_unicode_gets_letters_and_escapes(tmp_path):
+    write(tmp_path, [(step, 0, "val", {"é損": step}) for step in (1, 2)], hparams={"lr": 1})
+    runner, arguments = CliRunner(charset="latin-1"), [str(tmp_path), "--group-by", "lr"]
+    title, rest = runner.invoke(plot, arguments).stdout.split("\n", 1)
+    assert (title, rest[:3], rest.isascii()) == (r"val/é\u640d by step", "+--", True)
+    assert r"val/é\u640d" in runner.invoke(runs, arguments).stdout
 
 
 @pytest.mark.filterwarnings("error")

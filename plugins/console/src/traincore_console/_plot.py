@@ -43,7 +43,8 @@ _MAX_TERMINAL_PANELS = 4
     "patterns",
     multiple=True,
     metavar="NAME",
-    help="Draw this metric or glob pattern. May be repeated. By default, all.",
+    help="Draw this metric or glob pattern. May be repeated. By default, all in a file and "
+    "the first four in the terminal.",
 )
 @options.where
 @options.group_by
@@ -159,7 +160,10 @@ def _show(picture: Picture, output: Path | None) -> None:
         from traincore_console._curves import terminal
 
         has_colors = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        click.echo(terminal.draw(picture, has_colors=has_colors), color=has_colors)
+        text = terminal.draw(
+            picture, has_colors=has_colors, encoding=sys.stdout.encoding or "utf-8"
+        )
+        click.echo(text, color=has_colors)
         return
     from traincore_console._curves import figure
 

@@ -15,7 +15,7 @@ from traincore_console._sweep.names import Names, metric_columns
 from traincore_console._sweep.reports import GroupsReport, RunsReport
 from traincore_console._sweep.results import MODES, Column
 from traincore_console._sweep.selection import Sweep
-from traincore_console._text import printable, width
+from traincore_console._text import encodable, printable, width
 
 _DEFAULT_METRICS = 6
 
@@ -147,6 +147,6 @@ def _show(lines: list[str], at: str | None, *, is_plain: bool) -> None:
     is_for_a_script = is_plain and not sys.stdout.isatty()
     if not is_for_a_script:
         lines[0] += " " * (max(map(width, lines)) - width(lines[0]) + 2) + note
-    click.echo("\n".join(lines))
+    click.echo(encodable("\n".join(lines), sys.stdout.encoding or "utf-8"))
     if is_for_a_script:
         click.echo(note, err=True)

@@ -17,6 +17,11 @@ def printable(text: str, limit: int = _LONGEST_LINE) -> str:
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def encodable(text: str, encoding: str) -> str:
+    """The text with Python escapes for the characters that the encoding lacks."""
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def number(value: float) -> str:
     if isinstance(value, int):
         return str(value)

@@ -11,10 +11,11 @@ import numpy as np
 import uniplot
 
 from traincore_console._curves.panels import Array, Panel, Picture, Points
-from traincore_console._text import number, printable, width
+from traincore_console._text import encodable, number, printable, width
 
 _COLORS = ("blue", "yellow", "green", "magenta", "cyan", "red")
 _LETTERS = "*ox+#@" + string.ascii_uppercase + string.digits
+_TO_ASCII = str.maketrans(dict(zip("┌┐└┘─│±", [*"++++-|", "+/-"], strict=True)))
 _HEIGHT = 13
 _MARGIN = 1e-3  # a point on the very edge would be left out
 _NARROWEST, _WIDEST = 40, 120
@@ -32,11 +33,12 @@ class _Stroke(NamedTuple):
     is_line: bool
 
 
-def draw(picture: Picture, *, has_colors: bool) -> str:
+def draw(picture: Picture, *, has_colors: bool, encoding: str) -> str:
     """Fine dots where colours can tell the curves apart, and otherwise a letter for each."""
     columns = min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST)
     pens = dict(zip(picture.labels, map(_Pen, cycle(_COLORS), cycle(_LETTERS)), strict=False))
-    has_dots = len(pens) <= (len(_COLORS) if has_colors else 1)
+    is_unicode = encoding.lower().startswith("utf")
+    has_dots = is_unicode and len(pens) <= (len(_COLORS) if has_colors else 1)
     lines = []
     for panel in picture.panels:
         lines += [*_panel(panel, picture, pens, columns, has_dots), ""]
@@ -49,7 +51,8 @@ def draw(picture: Picture, *, has_colors: bool) -> str:
         lines.append(f"Lines and dots: {picture.band_text}")
     elif any(panel.smoothing for panel in picture.panels):
         lines.append("Dots: spikes and extremes before smoothing")
-    return "\n".join(lines)
+    text = "\n".join(lines)
+    return text if is_unicode else encodable(text.translate(_TO_ASCII), encoding)
 
 
 def _panel(
