@@ -47,7 +47,7 @@ def _like_parameters(snapshot: Snapshot, entry: str, tensors: Mapping[str, Any])
     names = (name for group in saved_names(snapshot, entry) for name in group)
     likes = {}
     for index, name in zip(indices, names, strict=False):
-        if name in tensors and isinstance(state := saved["state"].get(index), dict):
+        if name and name in tensors and isinstance(state := saved["state"].get(index), dict):
             # Whole state beside a parameter that was sharded is the optimizer's own choice.
             was_whole = _was_whole(snapshot, name)
             keys = (k for k, each in state.items() if was_whole or isinstance(each, SavedShards))

@@ -68,8 +68,10 @@ def _entry(name: str, holders: Mapping[int, Snapshot], parameters: set[Path]) ->
     if others and not isinstance(whole, dict):
         whole = {f"rank{first}": whole}
     for rank in others:
-        own = {p: v for p, v in versions[rank].items() if not _is_shared(v, versions[first].get(p))}
-        tree = _tree(own, holders)
+        version, firsts = versions[rank], versions[first]
+        tree = _tree(
+            {p: v for p, v in version.items() if not _is_shared(v, firsts.get(p))}, holders
+        )
         is_flat = isinstance(tree, dict)
         whole |= (
             {f"rank{rank}.{k}": v for k, v in tree.items()} if is_flat else {f"rank{rank}": tree}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-import traincore
+from traincore._steering.fork import fork
 
 
 @click.command("fork")
@@ -18,7 +18,7 @@ def command(folder: Path, new_folder: Path, at_step: int) -> None:
 
     RUN may be live. It is not changed, and may be deleted afterwards.
     """
-    new = traincore.fork(folder, new_folder, at_step)
+    new = fork(folder, new_folder, at_step)
     click.echo(
         f"Forked {click.format_filename(folder)} at step {at_step} into "
         f"{click.format_filename(new_folder)}, with the id {new.id}. "

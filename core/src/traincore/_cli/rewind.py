@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-import traincore
+from traincore._steering.rewind import rewind
 
 
 @click.command("rewind")
@@ -25,7 +25,7 @@ def command(folder: Path, to_step: int, skip_batches: int) -> None:
     Later checkpoints are moved aside, and later records are superseded. Nothing is deleted. The
     run must not be live.
     """
-    done = traincore.rewind(folder, to_step, skip_batches=skip_batches)
+    done = rewind(folder, to_step, skip_batches=skip_batches)
     skip = f", and first drops {skip_batches:,} batch(es)" if skip_batches else ""
     click.echo(
         f"Rewound {click.format_filename(folder)} to step {to_step}. "

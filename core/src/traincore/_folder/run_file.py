@@ -18,10 +18,8 @@ from traincore._utils.messages import warn
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 2
-_FEATURES = {
-    "rewinds",
-    "parent",
-}  # the fields that make it format 2, which the first release refuses
+# The fields that make it format 2, which the first release refuses.
+_FEATURES = {"rewinds", "parent"}
 _LOCK_FILE = ".lock"
 _BRIEF_LOCK_FILE = ".brief-lock"
 _LOCK_TIMEOUT = 0.3  # seconds: longer than a reader's probe, or a killed writer's exit

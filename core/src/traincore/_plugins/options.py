@@ -39,7 +39,7 @@ def option(
             default_factory=lambda: copy.deepcopy(default), repr=not secret, metadata=metadata
         )
     if type(default) is str:  # a copy, which `is_default` can tell from the same text
-        default = typing.cast(T, "".join(list(default)))
+        default = typing.cast(T, "".join(list(str(default))))
     return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 

@@ -60,8 +60,8 @@ class Attempt:
     user_loop: UserLoop
     run_id: str
     on_change: OnChange
-    names_on_all_ranks: set[str]
-    """Those of the plugins that every rank has."""
+    common_plugins: set[str]
+    """The names of the plugins that every rank has."""
     _rank_saves: RankSaves
 
     def __init__(
@@ -102,7 +102,7 @@ class Attempt:
             self._resume()
             self._check_state_can_be_saved()
             names = self._ranks.exchange(_START, {plugin.name for plugin in self._plugins.named})
-            self.names_on_all_ranks = set.intersection(*names)
+            self.common_plugins = set.intersection(*names)
             self._signals.install()
             self._held.callback(self._signals.uninstall)
             self._open_outputs()

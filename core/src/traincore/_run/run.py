@@ -511,6 +511,12 @@ class Run:
         """The one manager through which every hook of this run is called."""
         return self._plugins
 
+    def is_on_all_ranks(self, plugin: object) -> bool:
+        """Whether every rank has this plugin. Ask before a hook calls a collective."""
+        self._loop()
+        named = self._plugins.named
+        return any(p.instance is plugin and p.name in self._attempt.common_plugins for p in named)
+
     def _note_options(self, recipe: str, **options: object) -> None:
         """Have a resume name a recipe's plain options where they differ from the saved ones."""
         self._loop()

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import torch

@@ -40,7 +40,7 @@ def load_local_state(module: nn.Module, units: Units, saved: Mapping[str, Any]) 
 
 def slices_of(module: nn.Module) -> dict[str, Slice]:
     """This rank's range of each parameter, by its key in `local_state` or its plain name."""
-    slices = {}
+    slices: dict[str, Slice] = {}
     for prefix, unit in fsdp1.units_in(module).items():
         slices |= {plain_name(prefix + key): held for key, _, held in fsdp1.local_parameters(unit)}
         if held := fsdp1.flat_slice(unit):

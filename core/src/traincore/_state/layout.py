@@ -27,7 +27,7 @@ class Layout:
     @cached_property
     def contents(self) -> dict[str, Any]:
         """Without a process group nothing is sharded, and only the modules' keys matter."""
-        contents = {}
+        contents: dict[str, Any] = {}
         for name, thing in self.state.items():
             if isinstance(thing, nn.Module) or (is_distributed() and not entries.is_loader(thing)):
                 # Some have no state until they are used or restored.

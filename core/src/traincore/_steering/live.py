@@ -41,8 +41,8 @@ def save(folder: str | os.PathLike[str], *, timeout: float | None = None) -> Che
     fields = attempt.ask(SAVE, answer)
     if "error" in fields:
         raise CheckpointError(f"The run in {attempt.folder} did not save: {fields['error']}.")
-    path, kept_for = attempt.folder / fields["path"], tuple(fields["kept_for"])
-    return Checkpoint(**fields | {"path": path, "kept_for": kept_for})
+    fields.update(path=attempt.folder / fields["path"], kept_for=tuple(fields["kept_for"]))
+    return Checkpoint(**fields)
 
 
 def stop(folder: str | os.PathLike[str], *, timeout: float | None = None) -> Outcome:

@@ -112,8 +112,8 @@ class ShardReader:
         if not local_tensor(target).numel():
             return target
         # One file is enough if the tensor is sharded as it was saved.
-        likely = shard_file(writer_of(target)) if is_dtensor(target) else None
-        for names in ([likely] if likely in self._checkpoint.manifest.files else [], self._names):
+        likely = [shard_file(writer_of(target))] if is_dtensor(target) else []
+        for names in ([n for n in likely if n in self._checkpoint.manifest.files], self._names):
             if self._fill_from(key, target, [s for n in names for s in self._in(n).get(key, ())]):
                 return target
         self._verify(self._names)

@@ -114,8 +114,13 @@ class CheckpointStore:
             last_restart=self._last_restart,
             last_rewind=self._last_rewind,
         )
-        waits = snapshot.wait_for_history, snapshot.wait_for_shards
-        return self._write(snapshot, state, 0, lambda *both: self._commit(manifest, *both, *waits))
+        commit = partial(
+            self._commit,
+            manifest,
+            wait_for_history=snapshot.wait_for_history,
+            wait_for_shards=snapshot.wait_for_shards,
+        )
+        return self._write(snapshot, state, 0, commit)
 
     def save_shards(
         self, snapshot: Snapshot, state: Mapping[str, Any], rank: int
@@ -149,7 +154,8 @@ class CheckpointStore:
         cost, self._next_cost = self._next_cost or SaveCost(), None
         addresses = parameter_addresses(state, snapshot.state)
         name = base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
-        take_out = self._frozen and partial(self._frozen.take_out, state=state, folder=name)
+        frozen = self._frozen
+        take_out = None if frozen is None else partial(frozen.take_out, state=state, folder=name)
         files = contents.prepare_files(snapshot, rank, addresses, self._staging, take_out)
         if (staging := self._staging) is None:
             return write(self._with_shared(files), cost)

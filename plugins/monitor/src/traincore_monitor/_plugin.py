@@ -49,8 +49,7 @@ class Monitor:
         self._watchdog = Watchdog(self.stall_seconds, run.alert) if self.stall_seconds else None
         OPTIMIZER_HOOK.add(self._optimizers)
         self._is_in_use = True
-        is_everywhere = "monitor" in run._attempt.names_on_all_ranks
-        self._must_join_ranks = run.world_size > 1 and is_everywhere
+        self._must_join_ranks = run.world_size > 1 and run.is_on_all_ranks(self)
 
     @hookimpl
     def on_step_start(self, run: Run) -> None:

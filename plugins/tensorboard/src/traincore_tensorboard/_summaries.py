@@ -35,7 +35,9 @@ def encode_records(records: RecordBatch, dashboard: Dashboard) -> bytes:
 def _events(group: Columns, dashboard: Dashboard) -> Iterable[bytes]:
     """The event of each record's scalars, which is empty if none of them is shown."""
     if len(group.steps) < _BY_COLUMN_FROM:
-        return [_event(record, dashboard) for record in RecordBatch([group], [0] * len(group.steps))]
+        return [
+            _event(record, dashboard) for record in RecordBatch([group], [0] * len(group.steps))
+        ]
     # The first values stand for all, at step 0 because that is never thinned out.
     values = {name: column[0] for name, column in group.scalars.items()}
     if not (tags := tuple(dashboard.select(Record(0, 0, 0, 0.0, group.phase, values)))):

@@ -8,13 +8,13 @@ import struct
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
-Checksum = TypeVar("Checksum", int, NDArray[np.uint32])
+Checksum = TypeVar("Checksum", int, NDArray[np.integer[Any]])
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
