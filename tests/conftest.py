@@ -44,6 +44,18 @@ def _no_settings_from_outside(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture
+def caplog(caplog):
+    """Leaves out what torch and torchao log on import, which would fall to whichever test is first."""
+
+    def is_not_torchs(record):
+        return not record.name.startswith("torch")
+
+    caplog.handler.addFilter(is_not_torchs)
+    yield caplog
+    caplog.handler.removeFilter(is_not_torchs)
+
+
 _scan = functools.cache(lambda group, installed: entry_points(group=group))
 
 

@@ -194,7 +194,9 @@ def every_resumable_split(rank, folder):
 def norm_of_whole_model(weights, step):
     """With no collective and no `DTensor`."""
     model = splits.network()
-    if weights.keys() != model.state_dict().keys():  # two stages that have the same names
+    if weights.keys() == {f"{index}.{key}" for index in range(4) for key in ("weight", "bias")}:
+        model = nn.Sequential(*(nn.Linear(splits.WIDTH, splits.WIDTH) for _ in range(4)))
+    elif weights.keys() != model.state_dict().keys():  # two stages that have the same names
         stages = [(nn.Linear(splits.WIDTH, splits.WIDTH), nn.LayerNorm(splits.WIDTH)) for _ in "ab"]
         model = nn.Sequential(*stages[0], *stages[1])
         order = sorted(weights, key=lambda name: name.replace("weight", "a"))

@@ -147,13 +147,13 @@ def refusals_under_caps(folder):
         lambda: traincore.Run(folder, config="/dev/zero"),
         lambda: traincore.load(checkpoint),
         lambda: traincore.Run(folder / "deep", state={"d": {"deep": deep}}).__enter__(),
-        lambda: traincore.Run(folder, hparams={"deep": deep}),
         lambda: log({f"step {n}": 0} for n in itertools.count()),
         lambda: traincore.Image(torch.zeros(1).expand(3, 100_000, 100_000)),
     ]
     pages = int(Path("/proc/self/statm").read_text().split()[5])
     resource.setrlimit(resource.RLIMIT_DATA, (pages * resource.getpagesize() + (200 << 20),) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 20,) * 2)
+    assert "..." in str(traincore.Run(folder, hparams={"deep": deep}).hparams)  # cut, not refused
     refusals = []
     for attempt in attempts:
         try:

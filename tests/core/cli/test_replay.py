@@ -258,6 +258,7 @@ def test_passing_failures_are_ridden_out(folder, notebook, monkeypatch, caplog):
             raise OSError("busy")
 
     train(folder, 8)
+    caplog.clear()
     monkeypatch.setattr(queue, "BATCH_RECORDS", 2)
     notebook.before = flaky
     succeeds(folder, "notebook")
@@ -280,6 +281,7 @@ def test_options_come_from_the_file_and_then_the_environment(
     folder, tmp_path, notebook, monkeypatch, caplog
 ):
     train(folder, 4)
+    caplog.clear()
     config = tmp_path / "config.toml"
     config.write_text("[plugins.notebook]\ntitle = 'file'\nkey = 'k'\n[plugins.checkpoint]")
     monkeypatch.setenv("TRAINCORE_PLUGINS", "csv")

@@ -29,6 +29,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     (project := tmp_path / "project").mkdir()
+    (project / "train.py").touch()  # multiprocessing runs it in each child
     monkeypatch.setattr(sys.modules["__main__"], "__file__", str(project / "train.py"), False)
     return project
 

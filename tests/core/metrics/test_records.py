@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import precision_score, roc_auc_score
 
 import traincore
+from support.fake_cuda import OnDevice, SlowCopy
 from support.recording import Sink, rows
 from traincore import LogError, Run
 
@@ -83,26 +84,18 @@ def test_every_kind_of_number_comes_back_exactly(tmp_path):
         record.values["big"] = 0
 
 
-class OnDevice(torch.Tensor):
-    """Takes the path of an accelerator's tensor, and counts the reads that would wait for it."""
-
-    is_cpu = False
-    reads_on_training_thread = 0
-
-    def item(self):
-        OnDevice.reads_on_training_thread += threading.current_thread() is threading.main_thread()
-        return super().item()
-
-
-def test_values_are_as_of_the_call_and_no_step_waits_for_the_device(tmp_path):
-    OnDevice.reads_on_training_thread = 0
+def test_values_are_as_of_the_call_and_no_step_waits_for_the_device(tmp_path, monkeypatch):
+    waiting = []  # the threads that have waited for the device
+    monkeypatch.setattr("traincore._values.numbers.CudaCopy", SlowCopy)
+    monkeypatch.setattr(SlowCopy, "synchronize", lambda _: waiting.append(threading.get_ident()))
     with Run(tmp_path, plugins=["checkpoint"]) as run:
         for total in (torch.zeros(()), torch.zeros(()).as_subclass(OnDevice)):
             for _ in run.train(range(3)):
                 total += 1
                 run.log({"total": total}, weight=total)
                 total += 1
-                assert OnDevice.reads_on_training_thread == 0
+                assert threading.get_ident() not in waiting
+    assert waiting
     assert [values["total"] for *_, values in rows(tmp_path)] == [1, 3, 5, 35 / 9] * 2
 
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import traincore
+from support.fake_cuda import SlowCopy
 from support.ranks import results, run_ranks
 from support.recording import rows
 from support.reducing import REDUCTIONS, log_every_way, reducing
@@ -139,7 +140,9 @@ def test_folding_by_column_gives_the_same_bits_as_folding_in_turn(shapes, weight
     assert repr(at_once.totals()) == repr(one_at_a_time.totals())
 
 
-def test_numbers_that_are_still_on_their_device_are_folded():
+def test_numbers_that_are_still_on_their_device_are_folded(monkeypatch):
+    monkeypatch.setattr("traincore._values.numbers.CudaCopy", SlowCopy)
+    monkeypatch.setattr(SlowCopy, "synchronize", lambda self: None)
     folded = means.Means()
     for value in range(40):
         deferred = Deferred(torch.tensor(value))

@@ -250,7 +250,8 @@ def test_a_kill_at_any_point_leaves_the_run_rewound_or_as_it_was(tmp_path):
 def test_every_command_works_on_sharded_ranks(tmp_path):
     by_rank = results(run_ranks(2, steered_ranks, tmp_path))
     saved, outcome, stopped = by_rank[0]["asked"]
-    assert (outcome, 2 <= saved < stopped) == ("stopped", True)
+    assert outcome == "stopped"
+    assert 2 <= saved <= stopped  # equal if the stop came at the end of that step's epoch
     for each in by_rank:
         assert each["rewound"] == each["plain"] != each["skipped"] == each["fork"]
     for name in ("run", "fork"):

@@ -36,7 +36,6 @@ from traincore_checkpoint import Checkpoints
 from traincore_checkpoint._frozen import digests, hint
 from traincore_checkpoint._frozen import shared_files as sharing
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 KINDS = pytest.mark.parametrize("frozen", ["share", "skip"])
 WAYS = pytest.mark.parametrize(
     "way", [{}, {"overlap": True}, {"background": False}], ids=["staged", "overlap", "live"]
@@ -437,9 +436,7 @@ def test_the_hint_comes_once_for_a_large_state_that_is_mostly_frozen(
     ] * hints
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_device_moves_only_the_tensors_whose_fingerprints_are_new(device, monkeypatch):
     def digest_of(tensor):
         moved.append(tensor)

@@ -228,10 +228,10 @@ def test_an_omegaconf_config_that_does_not_resolve_is_kept_as_written(jobs, tmp_
 
         trainer, job = prepare(folder, {"trainer": {"max_epochs": 1}})
         model = Model(job)
-        model._hparams = OmegaConf.create({"lr": 0.02, "rate": "${lr}", "a": "???", "b": "${no}"})
+        model._hparams = OmegaConf.create({"lr": 0.02, "rate": "${lr}", "odd": ["???", "${no}"]})
         Model.on_save_checkpoint = lambda self, checkpoint: None
         trainer.fit(model, Data(job))
     """
     finished(run_code(jobs, tmp_path, code))
-    hparams = {"batch_size": 4, "lr": 0.02, "rate": 0.02, "a": "???", "b": "${no}"}
+    hparams = {"batch_size": 4, "lr": 0.02, "rate": 0.02, "odd": ["???", "${no}"]}
     assert traincore.load(tmp_path).hparams == hparams

@@ -492,4 +492,6 @@ def test_the_curves_follow_a_rewind_and_show_a_report(server, folder):
     traincore.rewind(folder, 4, skip_batches=1)
     with traincore.Run(folder, plugins=plugins, strict=True) as run:
         train(run, 6)
-    assert server.curves(folder.name)["loss"] == {"train": losses(5), "bench": [(2, 0.5)]}
+    mean = pytest.approx(sum(loss for _, loss in losses(5)) / 5)
+    expected = {"train": losses(5), "epoch": [(5, mean)], "bench": [(2, 0.5)]}
+    assert server.curves(folder.name)["loss"] == expected

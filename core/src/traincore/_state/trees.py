@@ -15,6 +15,8 @@ from traincore._compat.subclasses import TensorParts
 from traincore._state.plain_values import SCALAR_TYPES
 
 _CPU = torch.device("cpu")
+_Storages = dict[tuple[object, int], tuple[torch.Tensor, torch.Tensor]]
+"""Each storage and its copy, by address. It is held so that no later one gets that address."""
 _CONTAINERS = (dict, list, tuple, deque)
 _LEAVES = SCALAR_TYPES | {torch.Tensor, np.ndarray}
 _MANY_ITEMS = 64
@@ -96,7 +98,7 @@ def _if_present(name: str) -> torch.device:
 def _copy_tree(
     tree: Any,
     devices: Iterator[torch.device],
-    storages: dict[Any, torch.UntypedStorage],
+    storages: _Storages,
     known: Mapping[int, torch.Tensor] | None = None,
 ) -> Any:
     copies: dict[int, Any] = dict(known or {})
@@ -106,9 +108,7 @@ def _copy_tree(
     return copy.deepcopy(tree, copies)
 
 
-def _copy_tensor(
-    tensor: torch.Tensor, device: torch.device, storages: dict[Any, torch.UntypedStorage]
-) -> torch.Tensor:
+def _copy_tensor(tensor: torch.Tensor, device: torch.device, storages: _Storages) -> torch.Tensor:
     if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
         return tensor
     if parts := TensorParts.of(tensor):  # many subclasses cannot be cloned or moved
@@ -125,9 +125,10 @@ def _copy_tensor(
         if (key := storage_key(source)) not in storages:
             whole = source.new_empty(0, dtype=torch.uint8).set_(source.untyped_storage())
             # Unlike `to`, `copy_` lets `releasing` read a saved tensor in parts.
-            storages[key] = torch.empty_like(whole, device=device).copy_(whole).untyped_storage()
-        result = torch.empty(0, dtype=source.dtype, device=storages[key].device)
-        result.set_(storages[key], source.storage_offset(), source.shape, source.stride())
+            storages[key] = whole, torch.empty_like(whole, device=device).copy_(whole)
+        storage = storages[key][1].untyped_storage()
+        result = torch.empty(0, dtype=source.dtype, device=storage.device)
+        result.set_(storage, source.storage_offset(), source.shape, source.stride())
     else:
         result = source.to(device, copy=True)
     if isinstance(tensor, torch.nn.Parameter):

@@ -72,9 +72,7 @@ def _live_parts(trainer: Trainer) -> dict[str, Any]:
     }
     for owner in (trainer.lightning_module, datamodule_of(trainer)):
         if owner is not None and owner.hparams:
-            hparams = owner.hparams  # as in Lightning, an OmegaConf config stays one
-            is_dict = isinstance(hparams, dict)
-            parts[owner.CHECKPOINT_HYPER_PARAMS_KEY] = dict(hparams) if is_dict else hparams
+            parts[owner.CHECKPOINT_HYPER_PARAMS_KEY] = dict(owner.hparams)
     return parts
 
 

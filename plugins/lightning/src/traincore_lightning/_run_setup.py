@@ -1,8 +1,6 @@
 """Making the `Run` for a trainer: its state, its hparams and its plugins."""
 
-import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -48,24 +46,12 @@ def make_run(trainer: Trainer, given: Mapping[str, Any], lightning_state: Deferr
     if "hparams" not in arguments:
         datamodule = datamodule_of(trainer)
         of_data = datamodule.hparams if datamodule is not None else {}
-        hparams = _as_dict(of_data) | _as_dict(trainer.lightning_module.hparams)
+        hparams = {**of_data, **trainer.lightning_module.hparams}
         arguments["hparams"] = {k: v for k, v in hparams.items() if not str(k).startswith("_")}
     if trainer.progress_bar_callback is not None and arguments.get("plugins") is None:
         extra_plugins = arguments.get("extra_plugins") or []  # two bars would overwrite each other
         arguments["extra_plugins"] = _without_console(extra_plugins)
     return Run(**arguments)
-
-
-def _as_dict(hparams: Mapping[str, Any]) -> dict[str, Any]:
-    """In an OmegaConf config, a value that is missing or does not resolve stays as written."""
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf is None or not omegaconf.OmegaConf.is_config(hparams):
-        return dict(hparams)
-    values: dict[str, Any] = omegaconf.OmegaConf.to_container(hparams)
-    for key in values:
-        with suppress(omegaconf.errors.OmegaConfBaseException):
-            values[key] = hparams[key]
-    return values
 
 
 def _without_console(plugins: Any) -> Any:
