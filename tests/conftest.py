@@ -46,7 +46,7 @@ def _no_settings_from_outside(monkeypatch):
 
 @pytest.fixture
 def caplog(caplog):
-    """Leaves out what torch and torchao log on import, which would fall to whichever test is first."""
+    """Leaves out what torch and torchao log on import, which falls to the first test to ask."""
 
     def is_not_torchs(record):
         return not record.name.startswith("torch")
