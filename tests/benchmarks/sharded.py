@@ -1,6 +1,7 @@
 """Saving and restoring a model under FSDP2 and its Adam, beside `torch.distributed.checkpoint`.
 
-Each figure is that of the slowest or largest rank. Each rival has processes of its own.
+Each figure is that of the slowest or largest rank. Each rival has processes of its own. A wait ends
+when all ranks have gone on, because the next step begins with a collective.
 """
 
 import ctypes
@@ -21,7 +22,7 @@ from benchmarks.harness import scratch, seconds
 from benchmarks.saving import resident
 from support.ranks import results, run_ranks
 
-WIDTH, LAYERS, SAVES = 1024, 40, 5
+WIDTH, LAYERS, SAVES = 1024, 40, 8
 STATE_MIB = 3 * LAYERS * WIDTH * WIDTH * 4 / 2**20  # the weights, and Adam's two moments
 PLUGINS = {"checkpoint": {"every_epochs": None, "keep_last": 1}}
 
@@ -62,7 +63,7 @@ def save_with_traincore(rank, folder):
         for _ in range(SAVES):
             run.request_checkpoint(on_all_ranks=True)
             dist.barrier()
-            waits.append(seconds(next, steps))
+            waits.append(seconds(next, steps) + seconds(dist.barrier))
             run.checkpoints()
         peak = resident("VmHWM")
         list(steps)
@@ -77,6 +78,7 @@ def save_with_dcp(rank, folder):
         start = time.perf_counter()
         state = {"model": model.state_dict(), "optimizer": get_state_dict(model, optimizer)[1]}
         saved = dcp.async_save(state, checkpoint_id=folder)
+        dist.barrier()
         waits.append(time.perf_counter() - start)
         saved.result()
     return statistics.median(waits[1:]) * 1e3, in_shards(resident("VmHWM") - before)

@@ -126,8 +126,8 @@ class RankSaves:
         """
         sharded = [name for name, each in pending.items() if gradients.is_sharded(each)]
         sums = {name: checksum(each) for name, each in pending.items() if name not in sharded}
-        by_rank = self._ranks.exchange(_SAVE, (sharded, None if self._ranks.rank else sums))
-        firsts = by_rank[0][1] or {}
+        by_rank = self._ranks.exchange(_SAVE, (sharded, {} if self._ranks.rank else sums))
+        firsts = by_rank[0][1]
         if needed := {name for names, _ in by_rank for name in names}:
             tensors = Members(live).trained_tensors()
             sharded = sorted(name for name in needed if gradients.is_sharded(tensors.get(name)))

@@ -4,6 +4,7 @@ The group is ours, and on the CPU, so a round can neither collide with the user'
 wait for a device.
 """
 
+import hashlib
 import pickle
 from collections import deque
 from datetime import timedelta
@@ -44,24 +45,30 @@ class GlooTransport:
         self._latest_work: deque[Any] = deque(maxlen=8)
 
     def round(self, numbers: list[int], for_all: list[Any], for_rank_zero: list[Any]) -> Round:
-        """A round with no messages, which most are, is one small all-reduce."""
+        """It is one small all-reduce if all ranks say the same, or nothing, as they mostly do."""
         public, private = (pickle.dumps(sent) if sent else b"" for sent in (for_all, for_rank_zero))
         # Rank 0's messages are broadcast. Every rank's share of an all-gather would be as long.
         own, first = (public, b"") if self._rank else (b"", public)
-        header = torch.tensor([len(first), len(own), len(private), *numbers], device="cpu")
+        digest = int.from_bytes(hashlib.blake2b(public, digest_size=7).digest()) if public else 0
+        fields = [digest, -digest, len(first), len(own), len(private), *numbers]
+        header = torch.tensor(fields, device="cpu")
         self._wait(self._group.allreduce(header, dist.ReduceOp.MAX))
-        first_size, public_size, private_size, *maxima = header.tolist()
-        gathered = self._buffers(public_size)
+        highest, negated_lowest, first_size, own_size, private_size, *maxima = header.tolist()
+        if highest == -negated_lowest:
+            by_rank = [pickle.loads(public)] * self._size if public else []
+        else:
+            gathered = self._buffers(own_size)
+            if own_size:
+                self._wait(self._group.allgather(gathered, _padded(own, own_size)))
+            if first_size:
+                gathered[:1] = [_padded(first, first_size)]
+                self._wait(self._group.broadcast(gathered[0], 0))
+            by_rank = list(map(_messages, gathered))
         rank_zeros = [] if self._rank else self._buffers(private_size)
-        if public_size:
-            self._wait(self._group.allgather(gathered, _padded(own, public_size)))
-        if first_size:
-            gathered[:1] = [_padded(first, first_size)]
-            self._wait(self._group.broadcast(gathered[0], 0))
         if private_size:
             outputs = [rank_zeros] if rank_zeros else []
             self._wait(self._group.gather(outputs, [_padded(private, private_size)]))
-        return Round(maxima, list(map(_messages, gathered)), list(map(_messages, rank_zeros)))
+        return Round(maxima, by_rank, list(map(_messages, rank_zeros)))
 
     def close(self) -> None:
         if dist.is_initialized():  # else the user's destroy_process_group took ours with it

@@ -297,7 +297,7 @@ class Encoder:
         if reason := why_not_one_block(tensor):
             raise StateError(f"{self._where(path)} cannot be stored: {reason}.")
         key = self._label + "".join(f"[{key!a}]" for key in path) + self._mesh_suffix(tensor)
-        self.sharded[key] = tensor.detach()
+        self.sharded[key] = tensor
         if self._entry is not None and address_of(tensor) in self._parameter_addresses:
             self.sharded_parameters[key] = self._entry
         placements = [describe_placement(each) for each in tensor.placements]

@@ -2,11 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from traincore_checkpoint._compat import describe_placement, local_tensor, make_placement
+
+
+class Block(NamedTuple):
+    """A box within a tensor."""
+
+    offsets: torch.Size
+    sizes: torch.Size
+
+
+# Planning every tensor anew took half of a save's wait, and a model has few distinct layouts.
+_blocks: dict[object, Block] = {}
 
 
 def mesh_suffix(mesh: Any) -> str:
@@ -43,6 +55,21 @@ def placements_on(mesh: Any, saved: Sequence[Sequence[Any]]) -> list[Any]:
     ]
 
 
+def block_of(tensor: Any) -> Block:
+    """The place of this rank's shard in the whole tensor, as torch's planner computes it."""
+    mesh = tensor.device_mesh
+    key = tensor.shape, tensor.placements, mesh.shape, tuple(mesh.get_coordinate())
+    if key not in _blocks:
+        from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+
+        planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner({"": tensor})
+        (item,) = planner.create_local_plan().items
+        assert item.tensor_data is not None
+        _blocks[key] = Block(item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes)
+    return _blocks[key]
+
+
 def why_not_one_block(tensor: Any) -> str | None:
     """The planner takes a rank's shard for one block of the tensor, whose place it computes."""
     mesh, described = tensor.device_mesh, list(map(describe_placement, tensor.placements))
@@ -52,7 +79,7 @@ def why_not_one_block(tensor: Any) -> str | None:
             return "its shards are strided, and not as FSDP2 over tensor parallelism makes them"
     if mesh.get_coordinate() is None:
         return None
-    local, expected = local_tensor(tensor).shape, tensor.__create_chunk_list__()[0].sizes
+    local, expected = local_tensor(tensor).shape, block_of(tensor).sizes
     if local != expected and (local.numel() or expected.numel()):
         return (
             f"this rank's shard has shape {tuple(local)}, but its placements say {tuple(expected)}"

@@ -15,7 +15,13 @@ from traincore import CheckpointError, DamagedCheckpointError, SavedShards
 from traincore_checkpoint._compat import is_dtensor, local_tensor
 from traincore_checkpoint._frozen.loading import FrozenReader
 from traincore_checkpoint._mapped_files import MappedFiles
-from traincore_checkpoint._meshes import is_first_replica, mesh_suffix, placements_on, writer_of
+from traincore_checkpoint._meshes import (
+    block_of,
+    is_first_replica,
+    mesh_suffix,
+    placements_on,
+    writer_of,
+)
 from traincore_checkpoint._reading import OpenCheckpoint
 from traincore_checkpoint._tensor_file import TensorFile
 
@@ -49,20 +55,13 @@ def local_shards(sharded: Mapping[str, Any], parameters: Mapping[str, str]) -> T
 
     `parameters` gives the entry for each key of `sharded` that is a parameter.
     """
-    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-
-    planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner({key: t for key, t in sharded.items() if is_first_replica(t)})
     tree, tensors, to_scan = {}, {}, {}
-    for index, item in enumerate(planner.create_local_plan().items):
-        assert item.tensor_data is not None
-        if item.tensor_data.chunk.sizes.numel():
-            shard = planner.resolve_data(item)
-            assert isinstance(shard, torch.Tensor)
-            tensors[str(index)] = shard
-            tree[str(index)] = [item.index.fqn, list(item.tensor_data.chunk.offsets)]
-            if item.index.fqn in parameters:
-                to_scan[str(index)] = parameters[item.index.fqn], shard.dtype
+    for index, key in enumerate(key for key, each in sharded.items() if is_first_replica(each)):
+        if (block := block_of(sharded[key])).sizes.numel():
+            shard = tensors[str(index)] = local_tensor(sharded[key]).detach()
+            tree[str(index)] = [key, list(block.offsets)]
+            if key in parameters:
+                to_scan[str(index)] = parameters[key], shard.dtype
     return TensorFile("The sharded state", tree, tensors, to_scan)
 
 
