@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from itertools import islice
-from operator import attrgetter
+from itertools import islice, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -53,7 +53,8 @@ class Members:
         return found
 
     def holds_gradients(self) -> bool:
-        return any(each.grad is not None for each in filter(attrgetter("is_leaf"), self.tensors()))
+        gradients = map(attrgetter("grad"), filter(attrgetter("is_leaf"), self.tensors()))
+        return any(map(is_not, gradients, repeat(None)))
 
     def trained_tensors(self) -> dict[str, torch.Tensor]:
         """Each tensor that can have a gradient, under one name that is the same in each attempt."""

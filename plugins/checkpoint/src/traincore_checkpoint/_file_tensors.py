@@ -6,6 +6,7 @@ they have fast paths: for one tensor, and for many at once.
 
 from collections.abc import Container, Sequence
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from traincore_checkpoint._tensor_file import DTYPE_NAMES
 
 _REAL_DTYPES = frozenset(dtype for dtype in DTYPE_NAMES if not dtype.is_complex)
 _RESERVED = "__metadata__"
+_DTYPE = attrgetter("dtype")
+_ODD_IF = (*map(attrgetter, ("requires_grad", "is_nested", "is_meta")), torch.Tensor.is_neg)
 
 
 class FileTensors:
@@ -29,7 +32,8 @@ class FileTensors:
         self._parameter_addresses = parameter_addresses
         self._shared = shared
         self._nested_names: dict[int, str] = {}  # by address
-        self._groups: dict[torch.dtype, tuple[str, torch.dtype]] = {}
+        # Parameters of one dtype share a tuple, which spares the garbage collector.
+        self._groups = {dtype: (entry or "", dtype) for dtype in DTYPE_NAMES}
 
     def add(self, tensor: torch.Tensor, address: int, name: str, is_nested: bool) -> str:
         """Add a tensor, and return the name that it got."""
@@ -49,7 +53,7 @@ class FileTensors:
         return name
 
     def note_parameter(self, name: str, dtype: torch.dtype) -> None:
-        if self._entry is not None:  # all share one tuple, which spares the garbage collector
+        if self._entry is not None:
             self.parameters[name] = self._groups.setdefault(dtype, (self._entry, dtype))
 
     def ordinary_node(self, tensor: torch.Tensor, name: str, is_nested: bool) -> list[Any] | None:
@@ -67,10 +71,11 @@ class FileTensors:
         self, tensors: Sequence[torch.Tensor], names: list[str], is_nested: bool
     ) -> list[Any] | None:
         """Like `ordinary_node` for each, or None if any is not ordinary or needs another name."""
-        addresses = list(map(_address_if_ordinary, tensors))
+        if not (addresses := _addresses_if_ordinary(tensors)):
+            return None
         named = dict(zip(names, tensors, strict=True))
         nested = dict(zip(addresses, names, strict=True)) if is_nested else {}
-        if not all(addresses) or len(named) < len(names) or not self._are_usable(named):
+        if len(named) < len(names) or not self._are_usable(named):
             return None
         if is_nested and (
             len(nested) < len(names) or not self._nested_names.keys().isdisjoint(nested)
@@ -80,13 +85,28 @@ class FileTensors:
         self._nested_names |= nested
         attributes: list[dict[str, Any]] = [{} for _ in names]
         self._shared.add(tensors, addresses, attributes)
-        for name in compress(names, map(self._parameter_addresses.__contains__, addresses)):
-            self.note_parameter(name, named[name].dtype)
+        is_parameter = list(map(self._parameter_addresses.__contains__, addresses))
+        if self._entry is not None and any(is_parameter):
+            groups = map(self._groups.__getitem__, map(_DTYPE, compress(tensors, is_parameter)))
+            self.parameters.update(zip(compress(names, is_parameter), groups, strict=True))
         return [["tensor", name, each] for name, each in zip(names, attributes, strict=True)]
 
     def _are_usable(self, names: dict[str, Any]) -> bool:
         is_special = "" in names or _RESERVED in names or not "".join(names).isascii()
         return not is_special and self.by_name.keys().isdisjoint(names)
+
+
+def _addresses_if_ordinary(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Like `_address_if_ordinary`, with no Python call for each. Empty unless all are ordinary."""
+    if not _REAL_DTYPES.issuperset(map(_DTYPE, tensors)):
+        return []
+    try:
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        is_plain = all(map(torch.Tensor.is_contiguous, tensors))
+    except RuntimeError:
+        return []
+    is_odd = any(any(map(test, tensors)) for test in _ODD_IF)
+    return addresses if is_plain and all(addresses) and not is_odd else []
 
 
 def _address_if_ordinary(tensor: torch.Tensor) -> int:
