@@ -187,3 +187,23 @@ def test_rows_that_do_not_fit_their_shapes_are_refused(tmp_path, monkeypatch):
     write(tmp_path, 1, [], [[("train", {"x": 1})] * 2])
     with pytest.raises(HistoryError, match="Records 1 to 2 of the history do not fit"):
         traincore.dataframe(tmp_path)
+
+
+def test_many_frames_of_mixed_rows_are_walked_together(tmp_path, monkeypatch):
+    (tmp_path / "sound").mkdir()
+    (tmp_path / "cut").mkdir()
+
+    def frame(n):
+        return [("train", {"x": n}), ("val", {"x": -n, "y": 0}), *[("train", {"x": 0})] * (n % 3)]
+
+    write(tmp_path / "sound", 1, [], rows := [frame(n) for n in range(200)])
+    with mock.patch.object(columns, "_row_starts", side_effect=AssertionError):
+        found = traincore.dataframe(tmp_path / "sound")
+    expected = [(phase, values["x"]) for each in rows for phase, values in each]
+    assert list(zip(found.phase, found.x, strict=True)) == expected
+
+    pack = frames.pack
+    monkeypatch.setattr(frames, "pack", lambda batch: pack(batch)[:-8])
+    write(tmp_path / "cut", 1, [], rows)
+    with pytest.raises(HistoryError, match="do not fit"):
+        traincore.dataframe(tmp_path / "cut")

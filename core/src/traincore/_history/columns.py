@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from traincore._history.frames import PARSE_ERRORS, read_sound
 from traincore._history.lineage import journal_file
@@ -28,6 +28,7 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _CHUNK_BYTES = 4 << 20
 _FRAME_OVERHEAD = 200  # bytes of Python objects
+_FRAMES_FOR_NUMPY = 30  # a call to NumPy takes as long as walking so many rows in Python
 _WORD = 4  # bytes; every row's size is a multiple of it
 
 
@@ -204,12 +205,16 @@ def _rows_by_shape(frames: Sequence[_Frame]) -> Iterator[Rows]:
         yield Rows(shapes[0], numbers, np.frombuffer(data, _dtype(shapes[0])))
         return
     words = np.frombuffer(data, "<u4", len(data) // _WORD)
-    starts = _row_starts(words, [size // _WORD for size in sizes], numbers)
+    widths = [size // _WORD for size in sizes]
+    starts = _row_starts_by_frame(words, widths, counts, [len(f[1]) // _WORD for f in frames])
+    if starts is None:
+        starts = _row_starts(words, widths, numbers)
     indices = words[starts]
     for index, shape in enumerate(shapes):
         if (chosen := np.flatnonzero(indices == index)).size:
-            rows = sliding_window_view(words, sizes[index] // _WORD)[starts[chosen]]
-            yield Rows(shape, numbers[chosen], rows.view(_dtype(shape))[:, 0])
+            count = len(words) - widths[index] + 1
+            at_each_word = np.ndarray(count, f"V{sizes[index]}", data, strides=(_WORD,))
+            yield Rows(shape, numbers[chosen], at_each_word[starts[chosen]].view(_dtype(shape)))
 
 
 def _row_starts(words: Array, sizes: list[int], numbers: Array) -> Array:
@@ -222,6 +227,25 @@ def _row_starts(words: Array, sizes: list[int], numbers: Array) -> Array:
     if end != len(words):
         raise _misfit_error(numbers[0], numbers[-1])
     return np.fromiter([0, *ends], np.int64, len(ends))
+
+
+def _row_starts_by_frame(
+    words: Array, sizes: list[int], counts: Array, lengths: list[int]
+) -> Array | None:
+    """Like `_row_starts`, walking all frames at once. None if that is slower, or a row misfits."""
+    longest, total = int(counts.max()), int(counts.sum())
+    if not len(words) or total < longest * max(_FRAMES_FOR_NUMPY, len(counts) / 4):
+        return None
+    steps, ends = np.array([*sizes, 0]), np.cumsum(lengths)  # an unknown shape goes nowhere
+    places = np.empty((longest + 1, len(counts)), np.int64)
+    places[0] = ends - lengths
+    for here, after in pairwise(places):
+        np.add(here, steps.take(words.take(here, mode="clip"), mode="clip"), out=after)
+    frames = np.arange(len(counts))
+    if (places[counts, frames] != ends).any() or (places[counts - 1, frames] >= ends).any():
+        return None
+    starts: Array = places[:-1].T[np.arange(longest) < counts[:, None]]
+    return starts
 
 
 def _dtype(shape: RowShape) -> np.dtype[Any]:
