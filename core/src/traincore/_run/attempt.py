@@ -48,6 +48,7 @@ from traincore._state.skipped import capturer
 from traincore._types.checkpoints import Snapshot
 from traincore._types.events import Alert, Outcome
 from traincore._types.position import Position
+from traincore._utils.garbage import collector_paused
 from traincore._utils.messages import describe, redact, warn
 
 _START = "the start of the run"
@@ -99,8 +100,9 @@ class Attempt:
             self._held.callback(self.registry.close_checkpoint)
             for name, thing in self.registry.state.items():
                 self._show_to_store(name, thing)
-            self._resume()
-            self._check_state_can_be_saved()
+            with collector_paused():
+                self._resume()
+                self._check_state_can_be_saved()
             names = self._ranks.exchange(_START, {plugin.name for plugin in self._plugins.named})
             self.common_plugins = set.intersection(*names)
             self._signals.install()

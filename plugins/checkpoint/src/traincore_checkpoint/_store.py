@@ -213,8 +213,11 @@ class CheckpointStore:
 
     def _rotate(self, retention: Retention) -> dict[str, list[str]]:
         """Delete the checkpoints that nothing keeps, and return why each of the others stays."""
-        pinned = self._directory.pinned(manifest.name for manifest in self.kept)
-        reasons = retention.reasons_to_keep(self.kept, pinned)
+        reasons = retention.reasons_to_keep(self.kept, set())
+        # A look for each pin costs a system call, so it is made only if something is to go.
+        names = (manifest.name for manifest in self.kept)
+        if len(reasons) < len(self.kept) and (pinned := self._directory.pinned(names)):
+            reasons = retention.reasons_to_keep(self.kept, pinned)
         for manifest in self._directory.deletable(self.kept, reasons):
             if not self._directory.delete(manifest):
                 reasons[manifest.name] = ["pinned"]
