@@ -12,6 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import traincore
+from support import two_ranks_of_format_1
+from support.ranks import results, run_ranks
 from support.training import timeless, timeless_csv
 
 FOLDER = Path(__file__).with_name("format-1")
@@ -66,3 +68,17 @@ def test_it_opens_whole_and_resumes_in_mid_epoch(tmp_path, caplog):
     assert traincore.read_run(folder).id == run_id
     assert traincore.read_run(folder).attempts[-1]["resumed_from"].endswith("step-00000007")
     assert not caplog.messages
+
+
+def test_a_sharded_run_with_each_ranks_own_state_resumes_and_loads(tmp_path):
+    """`format-1-ranks/` was stopped at step 3, with rank 1's own state gathered by rank 0."""
+    folder = shutil.copytree(FOLDER.with_name("format-1-ranks"), tmp_path / "run")
+    (weight, _), _ = results(run_ranks(2, two_ranks_of_format_1.train, tmp_path / "three", 3))
+    assert traincore.load(folder).state["model"]["weight"].tolist() == weight
+
+    children = run_ranks(2, two_ranks_of_format_1.train, folder)
+    unbroken = run_ranks(2, two_ranks_of_format_1.train, tmp_path / "unbroken")
+    assert results(children) == results(unbroken)
+    assert traincore.read_run(folder).attempts[-1]["from_step"] == 3
+    assert timeless(folder) == timeless(tmp_path / "unbroken")
+    assert "traincore:" not in children[0].output
