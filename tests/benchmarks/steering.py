@@ -17,7 +17,7 @@ from traincore_checkpoint import pin
 
 PHASE = "bench"
 MOST_WAYS_BACK = 3  # for each run, so that it ends
-MOST_OPERATIONS = 24  # about twice what a command does to files, so that half are killed
+MOST_OPERATIONS = 70  # about twice what a command does to files, so that half are killed
 
 
 class Steering:
