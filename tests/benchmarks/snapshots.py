@@ -74,11 +74,12 @@ def small_tensors(title, entry):
         torch.save(entry.state_dict() if isinstance(entry, nn.Module) else entry, folder / "file")
 
     with saver({"entry": entry}) as save:
+        save()  # the step after a run's first save chooses the tensors for the check of resumes
         rivals = {
             "`torch.save`": lambda folder: 1e3 * seconds(torch_save, folder),
             "traincore": lambda _: save(),
         }
-        compare(f"{SMALL_TENSORS:,} tensors, {title}: training's wait", "ms", rivals, rounds=3)
+        compare(f"{SMALL_TENSORS:,} tensors, {title}: training's wait", "ms", rivals)
 
 
 def main():

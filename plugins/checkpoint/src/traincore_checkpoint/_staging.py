@@ -30,6 +30,7 @@ class StagingBuffer:
         self._pinned_on: torch.device | None = None
         self._allocating: threading.Thread | None = None
         self._has_tried_to_pin = False
+        self._small_sources: list[list[torch.Tensor]] = []
 
     def preallocate(self, state: Mapping[str, Any]) -> None:
         """Map the pages on a thread, because a copy into unmapped pages is several times slower."""
@@ -81,6 +82,10 @@ class StagingBuffer:
         """Call on the thread that writes. Returns the seconds that training waited since `copy`."""
         return 0.0 if self._overlap is None else self._overlap.finish()
 
+    def drop_sources(self) -> None:
+        """Call after the write. Freeing many small tensors would be a sixth of training's wait."""
+        self._small_sources.clear()
+
     def release(self) -> None:
         self._wait()
         self._free()
@@ -131,6 +136,8 @@ class StagingBuffer:
         targets = self._bytes[start : start + group.nbytes].view(group.dtype).view(-1, *group.shape)
         if size < _LARGE and len(sources) > 1:
             count = min(_PACKED // size, _MOST_PACKED)
+            if group.nbytes <= _PACKED:
+                self._small_sources.append(sources)
             for first in range(0, len(sources), count):
                 _pack(sources[first : first + count], targets[first : first + count])
             return

@@ -162,7 +162,10 @@ class CheckpointStore:
 
         def finish() -> T:
             cost.note_writing_begins(staging.finish_copy())
-            return write(self._with_shared(files), cost)
+            try:
+                return write(self._with_shared(files), cost)
+            finally:
+                staging.drop_sources()
 
         cost.note_training_goes_on()
         self._thread, done = start_thread(finish, "traincore-checkpoint")
