@@ -4,7 +4,7 @@ A tensor is ordinary if its node needs no attribute but those of shared memory. 
 they have fast paths: for one tensor, and for many at once.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -17,7 +17,10 @@ from traincore_checkpoint._tensor_file import DTYPE_NAMES
 _REAL_DTYPES = frozenset(dtype for dtype in DTYPE_NAMES if not dtype.is_complex)
 _RESERVED = "__metadata__"
 _DTYPE = attrgetter("dtype")
-_ODD_IF = (*map(attrgetter, ("requires_grad", "is_nested", "is_meta")), torch.Tensor.is_neg)
+_ODD_IF: list[Callable[[torch.Tensor], bool]] = [
+    *map(attrgetter, ("requires_grad", "is_nested", "is_meta")),
+    torch.Tensor.is_neg,
+]
 
 
 class FileTensors:
