@@ -24,6 +24,7 @@ from traincore._utils.messages import describe
 
 T = TypeVar("T")
 TICK = 0.25
+BROKEN = "the link between the ranks broke, so one has died or hangs"
 _DEVICE_POLL = 0.002
 _TIME_TO_FOLLOW = 2.0  # seconds for rank 0 to leave too, before it is taken to be in a collective
 
@@ -113,9 +114,7 @@ class RankChannel:
                 if self.slowest_sync_point >= self.sync_point and not self._is_eager:
                     self._wakeup.wait(TICK)
         except Exception as error:
-            self._close(
-                f"the link between the ranks broke, so one has died or hangs ({describe(error)})"
-            )
+            self._close(f"{BROKEN} ({describe(error)})")
             return
         self._close(close_reason)
         with suppress(RuntimeError):  # a rank has died, so there is nothing to wait for

@@ -34,6 +34,7 @@ from traincore._plugins.control import BoundHooks
 from traincore._plugins.manager import PluginManager
 from traincore._ranks.agreement import on_every_rank
 from traincore._ranks.base import SingleProcess
+from traincore._ranks.channel import BROKEN
 from traincore._ranks.group import END, ProcessGroup
 from traincore._resume_check.check import ResumeCheck
 from traincore._run.outputs import RankZeroOutputs
@@ -351,6 +352,9 @@ class Attempt:
             self._ranks.post("traceback", self._outcome(shutdown).traceback, to_all=False)
         failure = None if shutdown.error is None else describe(shutdown.error)
         shutdown.call(partial(self._ranks.leave, failure))
+        # The script's own collective can notice a dead rank before the channel does.
+        if failure and not cause and (late := self._ranks.close_reason() or "").startswith(BROKEN):
+            shutdown.blame_rank(late)
 
     def _outcome(self, shutdown: Shutdown) -> Outcome:
         status, reason, traceback = shutdown.status(self.requests.stop)

@@ -56,10 +56,10 @@ class PostMortem:
         self._waiting.append((time.time(), self._position.step, kind, text[:_LONGEST_MESSAGE]))
 
     def flush(self) -> None:
-        if not self._waiting:
-            return
-        path = self._folder / "messages.log"
         with self._lock, suppress(OSError):
+            if not self._waiting:
+                return
+            path = self._folder / "messages.log"
             if path.exists() and path.stat().st_size > LOG_SIZE:
                 path.replace(path.with_name("messages.log.1"))
             with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
