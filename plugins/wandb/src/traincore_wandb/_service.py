@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 _WATCH_INTERVAL = 0.05
+_TIME_TO_EXIT = 3.0  # after SIGTERM, the service closes its connections some time before it exits
 
 
 class ServiceWatcher:
@@ -39,9 +40,9 @@ class ServiceWatcher:
         """Stop watching, because the service is about to be shut down."""
         self._service = None
 
-    def wait_for_check(self) -> None:
+    def wait_for_check(self, *, is_disconnected: bool) -> None:
         """Return only if the service is still alive a moment from now."""
-        time.sleep(2 * _WATCH_INTERVAL)
+        time.sleep(_TIME_TO_EXIT if is_disconnected else 2 * _WATCH_INTERVAL)
 
     def _watch(self) -> None:
         while True:

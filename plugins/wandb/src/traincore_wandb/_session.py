@@ -32,9 +32,9 @@ class SdkSession:
         def call(*arguments: object) -> object:
             try:
                 return method(*arguments)
-            except Exception:
+            except Exception as error:
                 # If the service has died, end too: the sink then starts a new process.
-                self._service.wait_for_check()
+                self._service.wait_for_check(is_disconnected=isinstance(error, ConnectionError))
                 raise
 
         return call
