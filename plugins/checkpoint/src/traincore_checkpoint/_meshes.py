@@ -17,7 +17,7 @@ class Block(NamedTuple):
     sizes: torch.Size
 
 
-# Planning every tensor anew took half of a save's wait, and a model has few distinct layouts.
+# Planning each tensor anew takes a third of a save's wait, and a model has few distinct layouts.
 _blocks: dict[object, Block] = {}
 
 
