@@ -13,9 +13,9 @@ from torch import nn
 
 from traincore._compat.ddp import replaces_dtensor
 from traincore._plugins.plugin import Plugin
-from traincore._ranks.agreement import on_every_rank
+from traincore._ranks.agreement import equal_on_all_ranks, on_every_rank
 from traincore._ranks.base import SingleProcess
-from traincore._ranks.parts import OwnParts, compare_with_rank_zero
+from traincore._ranks.parts import OwnParts, StateComparison
 from traincore._ranks.shared_folder import ranks_without
 from traincore._state.checksums import checksum
 from traincore._state.layout import Layout
@@ -28,6 +28,15 @@ from traincore._unsaved import gradients
 from traincore._unsaved.gradients import Gradients
 
 _START, _SAVE = "the start of the run", "a checkpoint"
+
+
+class _HeldGradients:
+    """This rank's pending gradients: the names of the sharded ones, and the others' checksums."""
+
+    def __init__(self, pending: Gradients) -> None:
+        self.pending = pending
+        self.sharded = [name for name, each in pending.items() if gradients.is_sharded(each)]
+        self.sums = {n: checksum(g) for n, g in pending.items() if not gradients.is_sharded(g)}
 
 
 class RankSaves:
@@ -59,7 +68,7 @@ class RankSaves:
         else:
             self.has_own_files = True
             return
-        parts = compare_with_rank_zero(self._ranks, _START, live, trial.state)
+        parts = StateComparison(self._ranks, _START, live, trial.state).own_parts()
         on_every_rank(self._ranks, _START, lambda: self._check_can_gather(parts, live))
 
     def divide(self, snapshot: Snapshot, live: Mapping[str, Any]) -> Snapshot:
@@ -67,8 +76,15 @@ class RankSaves:
         if (ranks := self._ranks).size == 1:
             return snapshot
         layout = Layout(live, snapshot.state)
-        parts = compare_with_rank_zero(ranks, _SAVE, live, snapshot.state)
-        pending, shared = self._share_gradients(snapshot.internal["gradients"], live)
+        has_slices = bool(layout.slices or layout.partitioned)
+        comparison = StateComparison(ranks, _SAVE, live, snapshot.state)
+        held = _HeldGradients(snapshot.internal["gradients"])
+        # Most ranks hold the same as rank 0, or shards of it. Then this is the only exchange.
+        same_state, same_gradients = equal_on_all_ranks(
+            ranks, _SAVE, (comparison.digests, has_slices), (held.sharded, held.sums)
+        )
+        parts = comparison.own_parts(has_equal_digests=same_state)
+        pending, shared = self._share_gradients(held, live, are_equal=same_gradients)
         internal = {
             **snapshot.internal,
             "gradients": pending,
@@ -92,8 +108,9 @@ class RankSaves:
             for path in values
             if not _is_trained(live[path[0]]) and name_of(path) not in layout.slices
         }
-        is_split = parts.is_split or bool(layout.slices or layout.partitioned)
-        reports = ranks.gather(_SAVE, (is_split, own_entries, gathered))
+        report = parts.is_split or has_slices, own_entries, gathered
+        has_no_news = parts.is_unanimous and self.has_own_files
+        reports = [report] if has_no_news else ranks.gather(_SAVE, report)
         if ranks.rank and self.has_own_files:
             own["shared"] = parts.shared
             return replace(snapshot, own_state=parts.own_state(), internal=own)
@@ -117,23 +134,25 @@ class RankSaves:
             )
 
     def _share_gradients(
-        self, pending: Gradients, live: Mapping[str, Any]
+        self, held: _HeldGradients, live: Mapping[str, Any], *, are_equal: bool
     ) -> tuple[Gradients, list[str]]:
         """This rank's gradients, and the names of those that it takes from rank 0's.
 
         Every rank stores its shards of a sharded gradient that any rank needs. Of the other
         gradients it stores only those that differ from rank 0's, as they do under `no_sync`.
         """
-        sharded = [name for name, each in pending.items() if gradients.is_sharded(each)]
-        sums = {name: checksum(each) for name, each in pending.items() if name not in sharded}
-        by_rank = self._ranks.exchange(_SAVE, (sharded, {} if self._ranks.rank else sums))
+        ranks, sharded, sums = self._ranks, held.sharded, held.sums
+        by_rank = [(sharded, sums)]
+        if not are_equal:
+            by_rank = ranks.exchange(_SAVE, (sharded, {} if ranks.rank else sums))
         firsts = by_rank[0][1]
         if needed := {name for names, _ in by_rank for name in names}:
             tensors = Members(live).trained_tensors()
             sharded = sorted(name for name in needed if gradients.is_sharded(tensors.get(name)))
         shared = {n for n in sums if sums[n] == firsts.get(n) and n not in needed}
         shared.update(() if self.has_own_files else sharded)
-        return pending | gradients.of_parameters(live, sharded), sorted(shared)
+        shards = gradients.of_parameters(live, sharded) if sharded else {}
+        return held.pending | shards, sorted(shared)
 
 
 def _refuse_ddp_over_shards(live: Mapping[str, Any]) -> None:

@@ -33,6 +33,7 @@ class Boundaries:
     ranks: SingleProcess
     max_steps: int | None
     raise_background_errors: Callable[[], None]
+    has_metric_objects: Callable[[], bool]
     outside: OutsideRequests | None
     """None on every rank but 0."""
 
@@ -44,6 +45,8 @@ class Boundaries:
         """From this step on, a boundary has work even if nothing was requested."""
         self.is_leaving_together = False
         """A signal is ending every rank at the same boundary."""
+        self.any_has_metric_objects = False
+        """On any rank, at the last agreement. If not, a save needs no exchange to compute them."""
         self._commit: Future[Checkpoint] | None = None
         self._steps_at_last_save = 0  # a cancelled save counts too
         self._is_stop_agreed = self._is_signal_agreed = False
@@ -142,9 +145,10 @@ class Boundaries:
         """Exchange requests between the ranks, so that each has all of them."""
         requests = self.requests
         own = requests.checkpoint, requests.no_save, requests.stop, self.signals.received
-        checkpoints, refusals, stops, signals = zip(
-            *self.ranks.exchange("a boundary", own), strict=True
+        checkpoints, refusals, stops, signals, metric_objects = zip(
+            *self.ranks.exchange("a boundary", (*own, self.has_metric_objects())), strict=True
         )
+        self.any_has_metric_objects = any(metric_objects)
         requests.checkpoint, requests.no_save = any(checkpoints), any(refusals)
         stop = next((reason for reason in stops if reason is not None), None)
         requests.stop = requests.stop if stop is None else stop

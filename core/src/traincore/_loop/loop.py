@@ -267,10 +267,11 @@ class Loop:
             saved["ddp"] = wrappers
         if self._training is not None:
             current, source = self._training
+            ranks = self.ranks if self.boundaries.any_has_metric_objects else SingleProcess()
             saved |= {
                 "done": current.done,
                 "source": self.loaders.state_of(source),
-                "recorder": self.recorder.state_dict(self.registry.state),
+                "recorder": self.recorder.state_dict(self.registry.state, ranks),
             }
         return LoopState(
             step=self.position.step,

@@ -200,13 +200,17 @@ class Recorder:
         while self._to_reset:
             self._to_reset.pop().reset()
 
-    def state_dict(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+    def has_metric_objects(self) -> bool:
+        """Whether the open training pass has logged any."""
+        return bool(self.training.metric_objects and self.training.metric_objects.by_name)
+
+    def state_dict(self, entries: Mapping[str, Any], ranks: SingleProcess) -> dict[str, Any]:
         """The open epoch's means. Metric objects among the state's `entries` are saved there."""
         assert self.training.metric_objects is not None
         totals = {"training": self._training_totals(), "between_passes": self._epoch.means.totals()}
         return totals_to_state(totals) | {
             "training_results": self._training_results,
-            "metric_objects": self.training.metric_objects.state_dict(self._ranks, entries),
+            "metric_objects": self.training.metric_objects.state_dict(ranks, entries),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], entries: Mapping[str, Any]) -> None:

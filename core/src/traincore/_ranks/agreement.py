@@ -1,12 +1,21 @@
-"""Work that every rank does alone, and whose refusal on one rank is raised on all."""
+"""Finding whether the ranks agree: on values, or on the outcome of work that each does alone."""
 
 from collections.abc import Callable
+from hashlib import blake2b
 from typing import TypeVar
 
 from traincore._ranks.base import SingleProcess
 from traincore._types.errors import DamagedCheckpointError, StateError
 
 T = TypeVar("T")
+
+
+def equal_on_all_ranks(ranks: SingleProcess, place: str, *values: object) -> list[bool]:
+    """For each plain value, whether all ranks have the same. If so, it takes one all-reduce."""
+    by_rank = ranks.exchange(
+        place, [blake2b(ascii(each).encode(), digest_size=8).digest() for each in values]
+    )
+    return [len(set(sums)) == 1 for sums in zip(*by_rank, strict=True)]
 
 
 def on_every_rank(ranks: SingleProcess, place: str, work: Callable[[], T]) -> T:

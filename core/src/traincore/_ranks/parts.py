@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from traincore._ranks.agreement import equal_on_all_ranks
 from traincore._ranks.base import SingleProcess
 from traincore._state.checksums import checksum
 from traincore._state.comparison import Path, sample_of
@@ -56,6 +57,8 @@ class OwnParts:
     """Those of `differing` that are parameters."""
     is_split: bool
     """Whether it is more than a replica of rank 0 with its own buffers and totals."""
+    is_unanimous: bool
+    """Whether all ranks know that none of them differs from rank 0."""
 
     def own_state(self) -> dict[str, Any]:
         """The contents, with None for whatever is as on rank 0. The tensors are the live ones."""
@@ -87,25 +90,54 @@ class OwnParts:
         return sorted(names)
 
 
-def compare_with_rank_zero(
-    ranks: SingleProcess, place: str, live: Mapping[str, Any], contents: Mapping[str, Any]
-) -> OwnParts:
-    """Every rank calls this."""
-    synced = _synced(live, contents, ranks.ddp.synced_parameters())
-    found = {leaf.path: leaf for leaf in _leaves(contents, synced)}
-    digests = _digests(found, synced)
-    firsts = ranks.broadcast(place, lambda: digests)
-    same = {path for path, digest in digests.items() if digest == firsts.get(path)}
-    if sampled := [path for path, digest in firsts.items() if digest.kind == "sample"]:
-        same -= _differing_beyond_sample(ranks, place, found, sampled, same)
-    differing = [path for path in found if path not in same]
-    missing = [path for path in firsts if path not in found]
-    parameters = _parameters_among([found[path] for path in differing], live)
-    is_split = bool(missing or parameters) or any(
-        path not in firsts or found[path].is_optimizer_state for path in differing
-    )
-    shared = [path for path in found if path in same and digests[path].kind != "sharded"]
-    return OwnParts(contents, shared, differing, missing, parameters, is_split)
+class StateComparison:
+    """Compares this rank's state with rank 0's. Every rank calls `own_parts`."""
+
+    def __init__(
+        self, ranks: SingleProcess, place: str, live: Mapping[str, Any], contents: Mapping[str, Any]
+    ) -> None:
+        self._ranks, self._place, self._live, self._contents = ranks, place, live, contents
+        synced = _synced(live, contents, ranks.ddp.synced_parameters())
+        self._found = {leaf.path: leaf for leaf in _leaves(contents, synced)}
+        self.digests = _digests(self._found, synced)
+
+    def own_parts(self, *, has_equal_digests: bool = False) -> OwnParts:
+        """If the caller knows that all ranks have equal `digests`, none are sent."""
+        ranks, found, digests = self._ranks, self._found, self.digests
+        firsts = digests if has_equal_digests else ranks.broadcast(self._place, lambda: digests)
+        same = {path for path, digest in digests.items() if digest == firsts.get(path)}
+        is_unanimous = has_equal_digests
+        sampled = [path for path, digest in firsts.items() if digest.kind == "sample"]
+        if sampled and (sums := self._whole_sums(sampled, same, is_unanimous)) is not None:
+            is_unanimous = is_unanimous and all(equal_on_all_ranks(ranks, self._place, sums))
+            first_sums = sums if is_unanimous else ranks.broadcast(self._place, lambda: sums)
+            same -= {path for path in sums if sums[path] != first_sums[path]}
+        differing = [path for path in found if path not in same]
+        missing = [path for path in firsts if path not in found]
+        parameters = _parameters_among([found[path] for path in differing], self._live)
+        is_split = bool(missing or parameters) or any(
+            path not in firsts or found[path].is_optimizer_state for path in differing
+        )
+        shared = [path for path in found if path in same and digests[path].kind != "sharded"]
+        return OwnParts(
+            self._contents, shared, differing, missing, parameters, is_split, is_unanimous
+        )
+
+    def _whole_sums(
+        self, sampled: list[Path], same: Set[Path], are_all_alike: bool
+    ) -> dict[Path, int] | None:
+        """The checksums of the tensors whose sample is as on rank 0. None if no rank has any.
+
+        Rank 0 reads those of which any rank says so. All ranks read at once.
+        """
+        if not are_all_alike:
+            rank = self._ranks.rank
+            alike = sum(1 << index for index, path in enumerate(sampled) if path in same and rank)
+            if not (anywhere := reduce(or_, self._ranks.exchange(self._place, alike))):
+                return None
+            wanted = alike if rank else anywhere
+            sampled = [path for index, path in enumerate(sampled) if wanted >> index & 1]
+        return {path: checksum(self._found[path].value) for path in sampled}
 
 
 def with_shared(own: Mapping[str, Any], shared: list[Path], first: Mapping[str, Any]) -> Any:
@@ -173,28 +205,13 @@ def _digests(found: Mapping[Path, Leaf], synced: Mapping[Path, Any]) -> dict[Pat
             return probe
         if not isinstance(value, torch.Tensor) or not is_plain(value):
             return _Digest("whole", checksum(value))
+        if value.dtype is torch.float32 and not value.ndim:  # an optimizer has one for each tensor
+            return _Digest("whole", float(value.item()).hex())
         kind = "sample" if value.numel() > _SAMPLE else "whole"
         sample = sample_of(value.detach(), _SAMPLE)
         return _Digest(kind, checksum((tuple(value.shape), str(value.dtype), sample)))
 
     return {path: digest(path, leaf.value) for path, leaf in found.items()}
-
-
-def _differing_beyond_sample(
-    ranks: SingleProcess,
-    place: str,
-    found: Mapping[Path, Leaf],
-    sampled: list[Path],
-    same: Set[Path],
-) -> set[Path]:
-    """Rank 0 reads only the tensors whose sample some rank shares. All ranks read at once."""
-    alike = sum(1 << index for index, path in enumerate(sampled) if path in same and ranks.rank)
-    if not (anywhere := reduce(or_, ranks.exchange(place, alike))):
-        return set()
-    wanted = alike if ranks.rank else anywhere
-    sums = {p: checksum(found[p].value) for index, p in enumerate(sampled) if wanted >> index & 1}
-    firsts = ranks.broadcast(place, lambda: sums)
-    return {path for path in sums if sums[path] != firsts[path]}
 
 
 def _parameters_among(differing: list[Leaf], live: Mapping[str, Any]) -> list[Path]:

@@ -280,6 +280,7 @@ class Attempt:
             ranks=ranks,
             max_steps=self._settings.max_steps,
             raise_background_errors=self._raise_errors,
+            has_metric_objects=recorder.has_metric_objects,
             outside=outputs.outside if outputs else None,
         )
         self.loop = Loop(

@@ -40,7 +40,7 @@ class AttributeTracker:
             prefix: compat.attribute_objects(layer)
             for prefix, layer in layers.items()
             if not compat.has_unsaved_buffers(layer)
-            and Observed not in map(type, self._at_entry[prefix].values())
+            and not any(map(values.shows_changes_in_place, self._at_entry[prefix].values()))
         }
         self._saved: ByLayer = {}  # by the attempt before
 

@@ -30,7 +30,7 @@ class Observed:
     def __init__(self, value: Any) -> None:
         self.shape = shape_of(value)
         self.copy = copy_of(value) if _is_small(value) else ABSENT
-        self._trace = _trace(value) if self.copy is ABSENT else None
+        self.trace = _trace(value) if self.copy is ABSENT else None
         # A large tensor must not be kept alive.
         self._object = weakref.ref(value) if type(value) in ARRAY_TYPES else lambda: value
 
@@ -39,7 +39,7 @@ class Observed:
 
     def equals(self, value: Any) -> bool:
         if self.copy is ABSENT:
-            return self.is_of(value) and is_same(self._trace, _trace(value))
+            return self.is_of(value) and is_same(self.trace, _trace(value))
         return stored_size(value, 4 * SMALL) < math.inf and is_same(self.copy, value)
 
 
@@ -48,6 +48,11 @@ def observe(value: Any) -> Any:
     if (kind := type(value)) in (tuple, torch.Size) and SCALAR_TYPES.issuperset(map(type, value)):
         return value
     return Observed(value) if kind in CONTAINER_TYPES or kind in ARRAY_TYPES else value
+
+
+def shows_changes_in_place(observed: Any) -> bool:
+    """False also for a container of other objects, such as those that FSDP2 gives each layer."""
+    return type(observed) is Observed and not (observed.copy is ABSENT and observed.trace is None)
 
 
 def is_unchanged(observed: Any, now: Any) -> bool:
