@@ -10,6 +10,7 @@ from benchmarks import (
     lightning_trainer,
     ranks,
     reading,
+    release,
     resume_check,
     resume_memory,
     saving,
@@ -34,6 +35,7 @@ GROUPS = {
     "lightning": lightning_trainer,
     "transformers": transformers_trainer,
     "cuda": cuda,
+    "release": release,
 }
 
 if __name__ == "__main__":
