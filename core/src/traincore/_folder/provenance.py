@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,19 @@ _GIT_TIMEOUT = 3.0
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 
 
-def provenance() -> dict[str, Any]:
+def ask_git() -> Future[dict[str, Any] | None]:
+    """Ask on a thread, so that a large repository's status is read while the state is restored."""
+    pool = ThreadPoolExecutor(1, "traincore-git")
+    answer = pool.submit(_git)
+    pool.shutdown(wait=False)
+    return answer
+
+
+def provenance(git: dict[str, Any] | None) -> dict[str, Any]:
     """The fields that `run.json` records of how this attempt was started."""
     return {
         "command": without_secrets(sys.argv),
-        "git": _git(),
+        "git": git,
         "versions": {
             "python": platform.python_version(),
             "traincore": __version__,

@@ -87,8 +87,9 @@ class OutsideRequests:
 
     def note_save(self, commit: Future[Checkpoint]) -> None:
         """A save has begun. It holds all that was applied so far."""
-        commit.add_done_callback(partial(self._on_commit, self._saves, self._written))
-        self._saves, self._written = [], []
+        if self._saves or self._written:
+            commit.add_done_callback(partial(self._on_commit, self._saves, self._written))
+            self._saves, self._written = [], []
 
     def finish(self) -> None:
         """Close, and write the last reports. Call it after every other record was made."""

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pluggy import HookImpl
@@ -26,11 +27,11 @@ class Plugin:
     origin: str | None = None
     """The distribution that it comes from."""
 
-    @property
+    @cached_property
     def is_sink(self) -> bool:
         return any(FAMILY_OF_HOOK.get(hook) == "sink" for hook in self._unwrapped())
 
-    @property
+    @cached_property
     def is_store(self) -> bool:
         """A plugin that only wraps the store's hooks, or runs before or after them, is not."""
         own = [each for hook, each in self._unwrapped().items() if hook in _ESSENTIAL_STORE_HOOKS]

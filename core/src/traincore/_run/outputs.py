@@ -8,6 +8,7 @@ from typing import Any
 
 from traincore._checkpointing.resume_point import ResumePoint
 from traincore._folder.post_mortem.writer import PostMortem
+from traincore._folder.provenance import ask_git, provenance
 from traincore._folder.run_file import RUN_FILE, RunInfo, lock_run, read_run_file
 from traincore._history import reports
 from traincore._history.sink_info import SinkInfo
@@ -50,6 +51,7 @@ class RankZeroOutputs:
         self._pace = PaceWatch(position)
         self._held = held
         self._entered_at = time.monotonic()
+        self._git = ask_git()
         if self._store is not None:
             self._store.prepare_folder(folder=settings.folder)
         if (settings.folder / RUN_FILE).exists():
@@ -85,8 +87,9 @@ class RankZeroOutputs:
             world_size=world_size,
             restore_seconds=round(time.monotonic() - self._entered_at, 3) if resumed else 0.0,
             **({"restarted": True} if settings.resume == "restart" else {}),
+            **provenance(git := self._git.result()),
         )
-        self.post_mortem.open(folder, self.run_file.attempt, self.run_file.git)
+        self.post_mortem.open(folder, self.run_file.attempt, git)
         if self._store is not None:
             if is_restart:
                 self._store.set_aside_checkpoints(folder=folder)
@@ -111,7 +114,12 @@ class RankZeroOutputs:
         )
         self._sinks = SinkGroup(plugins, info, on_error)
         self.dispatcher = RecordDispatcher(
-            journal, self._sinks, last_number=info.cut, progress=self._on_tick, on_error=on_error
+            journal,
+            self._sinks,
+            last_number=info.cut,
+            progress=self._pace.look,
+            on_tick=self._on_tick,
+            on_error=on_error,
         )
         self.outside.start(self.dispatcher)
         self.verifier = Verifier(folder, self.run_file.attempt, self._report_verdict)
@@ -144,12 +152,10 @@ class RankZeroOutputs:
             shutdown.call(partial(self._store.close_store, outcome=outcome(), timeout=timeout))
         shutdown.call(self._sinks.wait)
 
-    def _on_tick(self) -> Event | None:
-        progress = self._pace.look()
+    def _on_tick(self) -> None:
         self.run_file.heartbeat()
         self.post_mortem.flush()
         self.outside.poll()
-        return progress
 
     def _finish_journal(self) -> None:
         self.dispatcher.raise_error()

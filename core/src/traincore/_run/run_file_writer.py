@@ -9,7 +9,6 @@ from typing import Any
 
 from traincore._checkpointing.resume_point import ResumePoint
 from traincore._folder.heartbeat import remove_heartbeat, timestamp, with_heartbeat, write_heartbeat
-from traincore._folder.provenance import provenance
 from traincore._folder.run_file import RunInfo, this_process, write_run_file
 from traincore._history.lineage import latest_attempt
 from traincore._types.events import Outcome
@@ -53,18 +52,12 @@ class RunFileWriter:
             "hparams": hparams,
             **fields,
             **this_process(),
-            **provenance(),
         }
         if resumed and resumed.is_own:
             hparams = self._info.hparams if self._earlier_status else dict(resumed.snapshot.hparams)
         earlier = [self._as_ended(each) for each in self._info.attempts]
         self._info = replace(self._info, attempts=[*earlier, attempt])
         self.update(status="running", hparams=hparams, store=store or self._info.store)
-
-    @property
-    def git(self) -> dict[str, Any] | None:
-        """What `start` found out about the script's repository."""
-        return self._info.attempts[-1].get("git")
 
     def update(self, attempt: dict[str, Any] | None = None, **changes: Any) -> None:
         """Change fields of this attempt's entry, and of the run."""

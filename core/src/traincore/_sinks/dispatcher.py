@@ -43,6 +43,7 @@ class RecordDispatcher:
         *,
         last_number: int,
         progress: Callable[[], Event | None],
+        on_tick: Callable[[], None],
         on_error: Callable[[], None],
     ) -> None:
         self.last_number = last_number
@@ -51,6 +52,8 @@ class RecordDispatcher:
         self._journal = journal
         self._sinks = sinks
         self._progress = progress
+        self._on_tick = on_tick
+        self._next_tick = time.monotonic() + TICK
         self._on_error = on_error
         self._error: Exception | None = None
         self._queue: list[Any] = []  # six fields for each draft, so a slice gives a column
@@ -107,7 +110,7 @@ class RecordDispatcher:
 
     def _run(self) -> None:
         while True:
-            is_urgent = self._wakeup.wait(TICK)
+            is_urgent = self._wakeup.wait(self._next_tick - time.monotonic())
             self._wakeup.clear()
             was_closing = self._closing
             self._drain()
@@ -121,6 +124,7 @@ class RecordDispatcher:
     def _drain(self) -> None:
         # The number is read first, so no event that is queued later belongs before that record.
         progress, last = self._progress(), self.last_number
+        self._tick_if_due()
         for _ in range(len(self._between)):
             self._record_until(self._between[0][0])
             _, item = self._between.popleft()
@@ -133,6 +137,13 @@ class RecordDispatcher:
         self._record_until(last)
         if progress is not None:
             self._sinks.put_event(progress)
+
+    def _tick_if_due(self) -> bool:
+        """A save wakes this thread too, and a tick's work would then compete with its copy."""
+        if is_due := (now := time.monotonic()) >= self._next_tick:
+            self._next_tick = now + TICK
+            self._on_tick()
+        return is_due
 
     def _record_until(self, last: int) -> None:
         while (count := min(last - self._taken, _FRAME_RECORDS)) > 0:
@@ -165,18 +176,16 @@ class RecordDispatcher:
     def _wait_for_devices(self, logged: list[Any]) -> None:
         """Poll, since a GPU can hang behind a collective, and that is when alerts matter most."""
         entries = chain.from_iterable([(it, 1)] if type(it) is dict else it for it in logged)
-        next_tick = time.monotonic() + TICK
         for value in deferred_in(entries):
             while not value.has_arrived():
                 time.sleep(_DEVICE_POLL)
-                if (now := time.monotonic()) > self._device_deadline:
+                if time.monotonic() > self._device_deadline:
                     raise HistoryError(
                         "The GPU has not finished its work, so the last records were not written. "
                         "A resume runs their steps again."
                     )
-                if now > next_tick:
-                    next_tick = now + TICK
-                    self._progress()  # which also shows that the process is alive
+                if self._tick_if_due():  # which shows that the process is alive
+                    self._progress()
                     self._send_alerts_ahead()
 
     def _send_alerts_ahead(self) -> None:

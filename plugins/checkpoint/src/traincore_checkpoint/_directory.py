@@ -170,13 +170,17 @@ class CheckpointDirectory:
                 manifest = make_manifest(self.write_partial(name, writers))
                 for file in manifest.files.keys() - writers.keys():
                     (partial / file).stat()  # fails if another rank wrote to a disk of its own
-                traincore.write_atomically(partial / MANIFEST_FILE, data := manifest.to_bytes())
+                with (partial / MANIFEST_FILE).open("wb") as stream:
+                    size = stream.write(manifest.to_bytes())
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                traincore.sync_folder(partial)
                 partial.rename(final)
             except BaseException:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise
             traincore.sync_folder(self.path)
-        return replace(manifest, stored_size=len(data))
+        return replace(manifest, stored_size=size)
 
     # Deleting and moving aside
 

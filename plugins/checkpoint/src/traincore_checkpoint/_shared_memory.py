@@ -1,9 +1,9 @@
 """Recording which tensors of a checkpoint lie in one storage, so that they do again once loaded."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 Member = tuple[torch.Tensor, dict[str, Any]]
@@ -48,15 +48,18 @@ class SharedMemory:
 
     def _sharing(self) -> Iterable[list[Member]]:
         # Computing each storage's address is cheaper than asking torch for the storage.
-        starts = np.array(self._addresses, dtype=np.uint64)
-        offsets = np.array(list(map(torch.Tensor.storage_offset, self._tensors)), dtype=np.uint64)
-        widths = [self._tensors[index].itemsize for index in np.flatnonzero(offsets).tolist()]
-        starts[offsets > 0] -= offsets[offsets > 0] * np.array(widths, dtype=np.uint64)
-        _, storages, counts = np.unique(starts, return_inverse=True, return_counts=True)
-        indices = np.flatnonzero(counts[storages] > 1)
+        starts, tensors = self._addresses, self._tensors
+        if any(offsets := list(map(torch.Tensor.storage_offset, tensors))):
+            places = zip(starts, offsets, tensors, strict=True)
+            starts = [
+                at - int(offset) * each.itemsize if offset else at for at, offset, each in places
+            ]
         groups: dict[int, list[Member]] = {}
-        for index, storage in zip(indices.tolist(), storages[indices].tolist(), strict=True):
-            groups.setdefault(storage, []).append((self._tensors[index], self._attributes[index]))
+        if len(set(starts)) < len(starts):
+            counts = Counter(starts)
+            for index, start in enumerate(starts):
+                if counts[start] > 1:
+                    groups.setdefault(start, []).append((tensors[index], self._attributes[index]))
         return groups.values()
 
 

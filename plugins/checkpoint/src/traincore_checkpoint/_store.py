@@ -1,6 +1,5 @@
 """Saving one attempt's checkpoints: copy, write, commit, rotate, and tell the mirror."""
 
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 import traincore
 from traincore import Checkpoint, Snapshot
 from traincore_checkpoint import _contents as contents
-from traincore_checkpoint._background import start_thread
+from traincore_checkpoint._background import Worker
 from traincore_checkpoint._contents import PendingFiles
 from traincore_checkpoint._directory import CheckpointDirectory, base_name
 from traincore_checkpoint._divergence import describe_divergence, scan_unchecked, with_verdict
@@ -57,7 +56,7 @@ class CheckpointStore:
         self._mirror = mirror
         self._staging = staging
         self._frozen = frozen
-        self._thread: threading.Thread | None = None
+        self._writer = Worker("traincore-checkpoint")
         self._next_cost: SaveCost | None = None
         self._last_restart = self._last_rewind = 0
         self._earlier_rules: EarlierRules = {}
@@ -99,7 +98,7 @@ class CheckpointStore:
         self.wait()
         name = base_name(snapshot.step, snapshot.epoch, snapshot.ends_epoch)
         manifest = Manifest(
-            name=self._directory.unused_name(name),
+            name=name,
             run_id=snapshot.run_id,
             step=snapshot.step,
             epoch=snapshot.epoch,
@@ -135,10 +134,10 @@ class CheckpointStore:
         return self._write(snapshot, state, rank, write)
 
     def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+        self._writer.wait()
 
     def close(self, timeout: float) -> None:
+        self._writer.close()
         if self._staging is not None:
             self._staging.release()
         if self._mirror is not None:
@@ -168,8 +167,7 @@ class CheckpointStore:
                 staging.drop_sources()
 
         cost.note_training_goes_on()
-        self._thread, done = start_thread(finish, "traincore-checkpoint")
-        return done
+        return self._writer.submit(finish)
 
     def _with_shared(self, files: PendingFiles) -> PendingFiles:
         if self._frozen is None:
@@ -186,6 +184,7 @@ class CheckpointStore:
         wait_for_shards: Callable[[], Sequence[ShardReport]],
     ) -> Checkpoint:
         directory = self._directory
+        name = directory.unused_name(draft.name)
 
         def make_manifest(checksums: dict[str, FileChecksum]) -> Manifest:
             wait_for_history()
@@ -199,11 +198,15 @@ class CheckpointStore:
                 self.kept = scan_unchecked(directory.path, self.kept, files.is_parameter)
             features = frozenset(files.features)
             manifest = replace(
-                draft, files=checksums, earlier_rules=self._earlier_rules, features=features
+                draft,
+                name=name,
+                files=checksums,
+                earlier_rules=self._earlier_rules,
+                features=features,
             )
             return with_verdict(manifest, files.non_finite, self.kept)
 
-        manifest = directory.commit(draft.name, files.writers, make_manifest)
+        manifest = directory.commit(name, files.writers, make_manifest)
         self.kept = [*directory.existing(self.kept), manifest.summary()]
         retention = Retention(self._policy, manifest.earlier_rules)
         reasons = self._rotate(retention)
