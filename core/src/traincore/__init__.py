@@ -7,7 +7,6 @@ the command line start quickly, and without torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from traincore._utils.garbage import collector_paused as _collector_paused
 from traincore._version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -204,8 +203,7 @@ if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
     def __getattr__(name: str) -> Any:
         for module, names in _NAMES_BY_MODULE.items():
             if name in names.split():
-                with _collector_paused():  # a pass over torch's objects would double the time
-                    value = globals()[name] = getattr(import_module(f"traincore.{module}"), name)
+                value = globals()[name] = getattr(import_module(f"traincore.{module}"), name)
                 return value
         raise AttributeError(f"module 'traincore' has no attribute {name!r}")
 

@@ -66,6 +66,8 @@ class Saver:
         snapshot = self._builder.build(loop)
         self.structure.check(snapshot.state)
         self._hand_to_store(snapshot, commit)
+        if self._builder.dispatcher is not None:
+            self._builder.dispatcher.wake()
         return commit
 
     def close(self) -> None:

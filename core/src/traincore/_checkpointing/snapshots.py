@@ -57,7 +57,7 @@ class SnapshotBuilder:
             snapshot = replace(
                 snapshot,
                 internal={**snapshot.internal, **place},
-                wait_for_history=self.dispatcher.sync().result,
+                wait_for_history=self.dispatcher.sync_later(),
             )
         return replace(snapshot, run_id=self.run_id)
 

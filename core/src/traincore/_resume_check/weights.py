@@ -68,10 +68,10 @@ class WeightSampler:
         if self._entries != list(self._state):
             self._choose()
         taken = {}
-        with torch.no_grad():
-            for name, get in self._chosen.items():
-                if (tensor := _local_tensor(get)) is not None:
-                    taken[name] = tensor.reshape(-1)[self._indices_for(tensor)]  # MPS has no take
+        for name, get in self._chosen.items():
+            if (tensor := _local_tensor(get)) is not None:
+                flat = tensor.detach().reshape(-1)
+                taken[name] = flat.index_select(0, self._indices_for(tensor))  # MPS has no take
         if len(taken) < len(self._chosen):  # the model has changed
             self._entries = None
         return WeightSample(taken)

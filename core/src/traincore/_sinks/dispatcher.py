@@ -48,7 +48,7 @@ class RecordDispatcher:
     ) -> None:
         self.last_number = last_number
         """The number of the last record handed over, which may not be written yet."""
-        self._taken = last_number
+        self._taken = self._last_synced = last_number
         self._journal = journal
         self._sinks = sinks
         self._progress = progress
@@ -94,6 +94,26 @@ class RecordDispatcher:
         self._between.append((self.last_number, done))
         self._wakeup.set()
         return done
+
+    def sync_later(self) -> Callable[[], None]:
+        """Like `sync`, for a save: it begins with `wake`, or when the result is called to wait.
+
+        Begun at once, it would take the GIL from the training thread in the middle of the save.
+        """
+        if self.last_number == self._last_synced:
+            return self.raise_error
+        done: Future[None] = Future()
+        self._between.append((self.last_number, done))
+
+        def wait() -> None:
+            self.wake()
+            done.result()
+
+        return wait
+
+    def wake(self) -> None:
+        if self._between:
+            self._wakeup.set()
 
     def raise_error(self) -> None:
         if self._error is not None:
@@ -198,6 +218,7 @@ class RecordDispatcher:
     def _sync_for(self, done: Future[None]) -> None:
         self._guarded(self._journal.sync)
         if self._error is None:
+            self._last_synced = self._taken
             done.set_result(None)
         else:
             done.set_exception(self._error)

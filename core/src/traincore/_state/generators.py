@@ -1,6 +1,7 @@
 """The states of random generators, as plain values that a store can hold."""
 
 import random
+import struct
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ def get_state(generator: Any) -> Any:
         return _with_bytes(generator.bit_generator.state)
     if hasattr(generator, "getstate"):
         version, words, gauss = generator.getstate()
-        return version, array("I", words).tobytes(), gauss
+        return version, struct.pack(f"{len(words)}I", *words), gauss
     return _with_bytes(generator.get_state(legacy=False))
 
 
