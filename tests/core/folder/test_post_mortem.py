@@ -117,6 +117,7 @@ def test_a_flood_of_alerts_keeps_the_latest_in_bounded_space(tmp_path, monkeypat
         for step in run.train(range(50)):
             run.alert(f"{step} {'x' * 10_000}")
             run._attempt._outputs.post_mortem.flush()  # as each second does
+            run._attempt._outputs.post_mortem.flush()  # with nothing new, which must not rotate
     files = left(tmp_path)
     assert "alert: 49 x" in files["messages.log"]
     assert len(files["messages.log"]) + len(files["messages.log.1"]) < 10_000

@@ -54,15 +54,12 @@ class SingleProcess:
         """Wait for a future that a post from rank 0 will complete."""
         future.exception()
 
-    def close_reason(self) -> str | None:
-        """Why the channel between the ranks is closed, if it is."""
-        return None
-
     def raise_error(self) -> None:
         """Raise `RankError` if another rank has failed or gone."""
 
-    def leave(self, failure: str | None) -> None:
-        """Close the channel for all ranks."""
+    def leave(self, failure: str | None) -> str | None:
+        """Close the channel for all ranks. If another rank is the cause, return what it did."""
+        return None
 
     def disconnect(self, timeout: float) -> None:
         """After `leave`: wait up to `timeout` until rank 0 calls this too, if it is closing.

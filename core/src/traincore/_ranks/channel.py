@@ -24,7 +24,7 @@ from traincore._utils.messages import describe
 
 T = TypeVar("T")
 TICK = 0.25
-BROKEN = "the link between the ranks broke, so one has died or hangs"
+_BROKEN = "the link between the ranks broke, so one has died or hangs"
 _DEVICE_POLL = 0.002
 _TIME_TO_FOLLOW = 2.0  # seconds for rank 0 to leave too, before it is taken to be in a collective
 
@@ -48,6 +48,8 @@ class RankChannel:
         """How many steps the rank that is furthest has begun."""
         self.close_reason: str | None = None
         """Why the channel is closed, once it is."""
+        self.is_broken = False
+        """Whether that is because a rank has died or hangs."""
         self.items: deque[Item] = deque()
         self.merger: RecordMerger | None = None
         self._rank = ranks_of_process()[0]
@@ -108,20 +110,27 @@ class RankChannel:
             self._transport.close()
 
     def _run(self) -> None:
+        if not self._run_rounds():
+            self._transport.close()  # only some ranks see a dead one, and this tells the rest
+
+    def _run_rounds(self) -> bool:
+        """Returns whether the link stayed whole until a rank left."""
         try:
             while not (close_reason := self._round()):
                 # A rank that is ahead waits inside the next round, to get messages at once.
                 if self.slowest_sync_point >= self.sync_point and not self._is_eager:
                     self._wakeup.wait(TICK)
         except Exception as error:
-            self._close(f"{BROKEN} ({describe(error)})")
-            return
+            self.is_broken = True
+            self._close(f"{_BROKEN} ({describe(error)})")
+            return False
         self._close(close_reason)
         with suppress(RuntimeError):  # a rank has died, so there is nothing to wait for
             while not self._empty_round():
                 if self._rank == 0:  # the others wait inside the next round
                     self._wakeup.wait(TICK)
             self._transport.round([], [], [])  # no rank may close while others still read
+        return True
 
     def _close(self, reason: str) -> None:
         try:

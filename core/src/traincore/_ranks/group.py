@@ -122,19 +122,19 @@ class ProcessGroup(SingleProcess):
         finally:
             self._channel.set_eager(False)
 
-    def close_reason(self) -> str | None:
-        return self._channel.close_reason
-
     def raise_error(self) -> None:
         if self._channel.close_reason is not None:
             if self._signals.received is not None and self._signals.raised is None:
                 raise self._signals.exception()
             raise RankError(f"Rank {self.rank} cannot go on: {self._channel.close_reason}")
 
-    def leave(self, failure: str | None) -> None:
-        self._is_leaving = True
-        self._channel.leave(f"failed with {failure}" if failure else "has left the run.")
+    def leave(self, failure: str | None) -> str | None:
+        channel, self._is_leaving = self._channel, True
+        was_closed = channel.close_reason is not None
+        channel.leave(f"failed with {failure}" if failure else "has left the run.")
         logger.removeFilter(self._warn_once)
+        # The script's own collective can notice a dead rank before the channel does.
+        return channel.close_reason if was_closed or channel.is_broken else None
 
     def disconnect(self, timeout: float) -> None:
         with suppress(RuntimeError):  # the link may be broken

@@ -1,7 +1,8 @@
 """One round of messages between all ranks, on a gloo group of our own.
 
 The group is ours, and on the CPU, so a round can neither collide with the user's collectives nor
-wait for a device.
+wait for a device. Everything is gathered on rank 0 and broadcast from there: gloo's all-reduce and
+all-gather go round a ring, which takes three to five times as long on two to eight ranks.
 """
 
 import hashlib
@@ -45,44 +46,51 @@ class GlooTransport:
         self._latest_work: deque[Any] = deque(maxlen=8)
 
     def round(self, numbers: list[int], for_all: list[Any], for_rank_zero: list[Any]) -> Round:
-        """It is one small all-reduce if all ranks say the same, or nothing, as they mostly do."""
+        """Only the numbers travel if all ranks say the same, or nothing, as they mostly do."""
         public, private = (pickle.dumps(sent) if sent else b"" for sent in (for_all, for_rank_zero))
-        # Rank 0's messages are broadcast. Every rank's share of an all-gather would be as long.
+        # Rank 0's messages can be long, so the other ranks' are not padded to their size.
         own, first = (public, b"") if self._rank else (b"", public)
         digest = int.from_bytes(hashlib.blake2b(public, digest_size=7).digest()) if public else 0
         fields = [digest, -digest, len(first), len(own), len(private), *numbers]
-        header = torch.tensor(fields, device="cpu")
-        self._wait(self._group.allreduce(header, dist.ReduceOp.MAX))
-        highest, negated_lowest, first_size, own_size, private_size, *maxima = header.tolist()
+        highest, negated_lowest, first_size, own_size, private_size, *maxima = self._maxima(fields)
         if highest == -negated_lowest:
             by_rank = [pickle.loads(public)] * self._size if public else []
         else:
-            gathered = self._buffers(own_size)
-            if own_size:
-                self._wait(self._group.allgather(gathered, _padded(own, own_size)))
-            if first_size:
-                gathered[:1] = [_padded(first, first_size)]
-                self._wait(self._group.broadcast(gathered[0], 0))
-            by_rank = list(map(_messages, gathered))
-        rank_zeros = [] if self._rank else self._buffers(private_size)
-        if private_size:
-            outputs = [rank_zeros] if rank_zeros else []
-            self._wait(self._group.gather(outputs, [_padded(private, private_size)]))
+            sizes = [first_size, *[own_size] * (self._size - 1)]
+            others = self._gather(_padded(own, own_size))[1:] if own_size else []
+            joined = b"".join([first, *(each.numpy().data for each in others)])
+            by_rank = list(
+                map(_messages, self._broadcast(_padded(joined, sum(sizes))).split(sizes))
+            )
+        rank_zeros = self._gather(_padded(private, private_size)) if private_size else []
         return Round(maxima, by_rank, list(map(_messages, rank_zeros)))
 
     def close(self) -> None:
-        if dist.is_initialized():  # else the user's destroy_process_group took ours with it
-            dist.destroy_process_group(self._group)
-        self._group = None
+        """Any rank that waits for this one in a round then fails."""
+        group, self._group = self._group, None
+        if group is not None and dist.is_initialized():  # else it went with the user's group
+            dist.destroy_process_group(group)
+        del group
         self._latest_work.clear()
+
+    def _maxima(self, numbers: list[int]) -> list[int]:
+        own = torch.tensor(numbers, device="cpu")
+        gathered = self._gather(own)
+        return self._broadcast(torch.stack(gathered).amax(0) if gathered else own).tolist()
+
+    def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor on rank 0, and none on the others."""
+        gathered = [] if self._rank else list(own.new_empty(self._size, len(own)))
+        self._wait(self._group.gather([gathered] if gathered else [], [own]))
+        return gathered
+
+    def _broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._wait(self._group.broadcast(tensor, 0))
+        return tensor
 
     def _wait(self, work: Any) -> None:
         self._latest_work.append(work)
         work.wait()
-
-    def _buffers(self, size: int) -> list[torch.Tensor]:
-        count = self._size if size else 0
-        return [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(count)]
 
 
 def _new_gloo_group(timeout: float) -> Any:
@@ -107,4 +115,4 @@ def _padded(data: bytes, size: int) -> torch.Tensor:
 
 def _messages(buffer: torch.Tensor) -> list[Any]:
     # Pickle, as in torch's own object collectives: the ranks are one program.
-    return list(pickle.loads(buffer.numpy().data)) if buffer[0] else []
+    return list(pickle.loads(buffer.numpy().data)) if len(buffer) and buffer[0] else []

@@ -34,7 +34,6 @@ from traincore._plugins.control import BoundHooks
 from traincore._plugins.manager import PluginManager
 from traincore._ranks.agreement import on_every_rank
 from traincore._ranks.base import SingleProcess
-from traincore._ranks.channel import BROKEN
 from traincore._ranks.group import END, ProcessGroup
 from traincore._resume_check.check import ResumeCheck
 from traincore._run.outputs import RankZeroOutputs
@@ -93,6 +92,7 @@ class Attempt:
         """Restore the state and start to write. Whatever is refused changes nothing on disk."""
         if world_size > 1:
             self._ranks = ProcessGroup(self.position, self._signals, self._settings.rank_timeout)
+        opened = None
         try:
             if self._ranks.rank == 0:
                 self._outputs = RankZeroOutputs(
@@ -109,10 +109,16 @@ class Attempt:
             self._signals.install()
             self._held.callback(self._signals.uninstall)
             self._open_outputs()
+            opened = self._outputs
             self._build_loop(batch_outputs)
         except BaseException as error:
             with self._held:
                 self._ranks.leave(describe(error))
+                if opened is not None:
+                    shutdown, timeout = Shutdown(error, self._signals), self._settings.close_timeout
+                    opened.close(
+                        shutdown, partial(self._outcome, shutdown), timeout, has_trained=False
+                    )
                 self._ranks.disconnect(timeout=0)
             raise
 
@@ -347,15 +353,14 @@ class Attempt:
         return ending
 
     def _leave_ranks(self, shutdown: Shutdown) -> None:
-        if cause := self._ranks.close_reason():
-            shutdown.blame_rank(cause)
+        def leave() -> None:
+            failure = None if shutdown.error is None else describe(shutdown.error)
+            if cause := self._ranks.leave(failure):
+                shutdown.blame_rank(cause)
+
         if self._ranks.rank and shutdown.error is not None:
             self._ranks.post("traceback", self._outcome(shutdown).traceback, to_all=False)
-        failure = None if shutdown.error is None else describe(shutdown.error)
-        shutdown.call(partial(self._ranks.leave, failure))
-        # The script's own collective can notice a dead rank before the channel does.
-        if failure and not cause and (late := self._ranks.close_reason() or "").startswith(BROKEN):
-            shutdown.blame_rank(late)
+        shutdown.call(leave)
 
     def _outcome(self, shutdown: Shutdown) -> Outcome:
         status, reason, traceback = shutdown.status(self.requests.stop)
