@@ -14,6 +14,7 @@ from support.recording import Sink, rows
 from traincore import HistoryError, Run
 from traincore._history import frames
 from traincore._history.writer import JournalWriter
+from traincore._sinks import dispatcher
 
 
 def write_run(folder, steps=6, stop_at=None):
@@ -193,6 +194,32 @@ def test_a_journal_that_cannot_be_written_fails_the_run_and_commits_nothing(tmp_
         list(run.train(range(5)))
     assert not list(tmp_path.glob("checkpoints/*"))
     assert sink.outcome == traincore.read_run(tmp_path).status == "failed"
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_commit_syncs_the_records_without_waiting_for_a_tick(tmp_path, monkeypatch, background):
+    sync, synced = JournalWriter.sync, []
+
+    def note(journal):
+        sync(journal)
+        synced.append(len(traincore.history(tmp_path)))
+
+    monkeypatch.setattr(JournalWriter, "sync", note)
+    monkeypatch.setattr(dispatcher, "TICK", 3600)
+    options = {"every_steps": 2, "background": background}
+    with Run(tmp_path, plugins={"checkpoint": options}) as run:
+        for x in run.train(range(5)):
+            run.log({"x": x})
+            if saved := run.checkpoints():
+                assert synced[-1] == saved[-1].step
+        assert len(saved) == 2
+        assert not (tmp_path / ".step").exists()  # the heartbeat is a tick's work
+
+
+def test_ticks_come_though_the_thread_is_woken_all_the_time(tmp_path):
+    with Run(tmp_path, plugins=[]) as run:
+        for _ in run.train(range(2)):
+            wait_until(lambda: run.alert("awake") or (tmp_path / ".step").exists())
 
 
 def test_a_folder_that_is_no_run_is_named(tmp_path):

@@ -48,7 +48,7 @@ class RecordDispatcher:
     ) -> None:
         self.last_number = last_number
         """The number of the last record handed over, which may not be written yet."""
-        self._taken = self._last_synced = last_number
+        self._taken = last_number
         self._journal = journal
         self._sinks = sinks
         self._progress = progress
@@ -100,8 +100,6 @@ class RecordDispatcher:
 
         Begun at once, it would take the GIL from the training thread in the middle of the save.
         """
-        if self.last_number == self._last_synced:
-            return self.raise_error
         done: Future[None] = Future()
         self._between.append((self.last_number, done))
 
@@ -112,8 +110,7 @@ class RecordDispatcher:
         return wait
 
     def wake(self) -> None:
-        if self._between:
-            self._wakeup.set()
+        self._wakeup.set()
 
     def raise_error(self) -> None:
         if self._error is not None:
@@ -218,7 +215,6 @@ class RecordDispatcher:
     def _sync_for(self, done: Future[None]) -> None:
         self._guarded(self._journal.sync)
         if self._error is None:
-            self._last_synced = self._taken
             done.set_result(None)
         else:
             done.set_exception(self._error)
