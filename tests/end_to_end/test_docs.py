@@ -92,7 +92,8 @@ def table_under(header, page):
 
 @pytest.mark.parametrize("name", FIRST_PARTY)
 def test_a_plugins_table_has_its_options_and_their_defaults(name):
-    table = table_under("| option | default | meaning |", DOCS / "plugins" / f"{name}.md")
+    header, page = "| option | default | meaning |", DOCS / "plugins" / f"{name}.md"
+    table = {} if "it has no options" in page.read_text() else table_under(header, page)
     options = options_of(Catalog().find(name).load())
     assert sorted(table) == sorted(options)
     for option in options.values():

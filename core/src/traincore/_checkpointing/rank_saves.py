@@ -109,8 +109,8 @@ class RankSaves:
             if not _is_trained(live[path[0]]) and name_of(path) not in layout.slices
         }
         report = parts.is_split or has_slices, own_entries, gathered
-        has_no_news = parts.is_unanimous and self.has_own_files
-        reports = [report] if has_no_news else ranks.gather(_SAVE, report)
+        are_reports_equal = parts.is_unanimous and self.has_own_files
+        reports = [report] if are_reports_equal else ranks.gather(_SAVE, report)
         if ranks.rank and self.has_own_files:
             own["shared"] = parts.shared
             return replace(snapshot, own_state=parts.own_state(), internal=own)

@@ -11,11 +11,9 @@ T = TypeVar("T")
 
 
 def equal_on_all_ranks(ranks: SingleProcess, place: str, *values: object) -> list[bool]:
-    """For each plain value, whether all ranks have the same. If so, it takes one all-reduce."""
-    by_rank = ranks.exchange(
-        place, [blake2b(ascii(each).encode(), digest_size=8).digest() for each in values]
-    )
-    return [len(set(sums)) == 1 for sums in zip(*by_rank, strict=True)]
+    """For each plain value, whether all ranks have the same. Only a hash of it is sent."""
+    own = [blake2b(ascii(each).encode(), digest_size=8).digest() for each in values]
+    return [len(set(hashes)) == 1 for hashes in zip(*ranks.exchange(place, own), strict=True)]
 
 
 def on_every_rank(ranks: SingleProcess, place: str, work: Callable[[], T]) -> T:

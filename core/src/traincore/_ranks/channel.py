@@ -114,7 +114,7 @@ class RankChannel:
             self._transport.close()  # only some ranks see a dead one, and this tells the rest
 
     def _run_rounds(self) -> bool:
-        """Returns whether the link stayed whole until a rank left."""
+        """Returns whether the link stayed whole until a rank disconnected."""
         try:
             while not (close_reason := self._round()):
                 # A rank that is ahead waits inside the next round, to get messages at once.
@@ -130,7 +130,8 @@ class RankChannel:
                 if self._rank == 0:  # the others wait inside the next round
                     self._wakeup.wait(TICK)
             self._transport.round([], [], [])  # no rank may close while others still read
-        return True
+            return True
+        return False
 
     def _close(self, reason: str) -> None:
         try:

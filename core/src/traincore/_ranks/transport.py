@@ -59,9 +59,8 @@ class GlooTransport:
             sizes = [first_size, *[own_size] * (self._size - 1)]
             others = self._gather(_padded(own, own_size))[1:] if own_size else []
             joined = b"".join([first, *(each.numpy().data for each in others)])
-            by_rank = list(
-                map(_messages, self._broadcast(_padded(joined, sum(sizes))).split(sizes))
-            )
+            received = self._broadcast(_padded(joined, sum(sizes)))
+            by_rank = list(map(_messages, torch.split(received, sizes)))
         rank_zeros = self._gather(_padded(private, private_size)) if private_size else []
         return Round(maxima, by_rank, list(map(_messages, rank_zeros)))
 
@@ -70,7 +69,7 @@ class GlooTransport:
         group, self._group = self._group, None
         if group is not None and dist.is_initialized():  # else it went with the user's group
             dist.destroy_process_group(group)
-        del group
+        del group  # before the work, so that it ends its threads while that is still held
         self._latest_work.clear()
 
     def _maxima(self, numbers: list[int]) -> list[int]:
