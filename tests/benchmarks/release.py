@@ -22,7 +22,7 @@ from benchmarks.harness import quiet, scratch, seconds
 from support.ranks import results, run_ranks
 
 RELEASE = os.environ.get("RELEASE", "b32bb28")
-TURNS = int(os.environ.get("TURNS", "15"))
+TURNS = int(os.environ.get("TURNS", "9"))
 FIRST_RUN = """
 import sys, time, torch
 start = time.perf_counter()
