@@ -24,7 +24,7 @@ from benchmarks.harness import scratch
 from benchmarks.saving import resident
 from support.ranks import results, run_ranks
 
-WIDTH, LAYERS, SAVES = 1024, 40, 5
+WIDTH, LAYERS, SAVES = 1024, 40, 9
 STATE_MIB = 3 * LAYERS * WIDTH * WIDTH * 4 / 2**20  # the weights, and Adam's two moments
 PLUGINS = {"checkpoint": {"every_epochs": None, "keep_last": 1}}
 
@@ -86,9 +86,11 @@ def traincore_saver(model, optimizer, folder):
 
 @contextmanager
 def dcp_saver(model, optimizer, folder):
+    group = dist.new_group(backend="gloo")  # or its thread's collectives race with our barrier
+
     def start_save():
         state = {"model": model.state_dict(), "optimizer": get_state_dict(model, optimizer)[1]}
-        return dcp.async_save(state, checkpoint_id=folder).result
+        return dcp.async_save(state, checkpoint_id=folder, process_group=group).result
 
     yield start_save
 
