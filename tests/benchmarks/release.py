@@ -22,7 +22,7 @@ from benchmarks.harness import quiet, scratch, seconds
 from support.ranks import results, run_ranks
 
 RELEASE = os.environ.get("RELEASE", "b32bb28")
-TURNS = int(os.environ.get("TURNS", "9"))
+TURNS = 9
 FIRST_RUN = """
 import sys, time, torch
 start = time.perf_counter()
@@ -146,13 +146,13 @@ def compare(case, theirs, ours):
         print(f"| {name} | {old:.4g} | {new:.4g} | {ratio:.2f} | {spread} |", flush=True)
 
 
-def main(cases=CASES):
+def main():
     archive = subprocess.check_output(["git", "archive", RELEASE, "core", "plugins"])
     print(f"\n| | {RELEASE} | this tree | ratio | middle half |\n|---|--:|--:|--:|--:|")
     with scratch() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as sources:
         sources.extractall(folder, filter="data")
         with side(folder) as theirs, side(Path.cwd()) as ours:
-            for case in cases:
+            for case in CASES:
                 compare(case, theirs, ours)
 
 

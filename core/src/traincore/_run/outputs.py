@@ -173,7 +173,7 @@ class RankZeroOutputs:
 
     def _keep_earlier_evaluations(self) -> None:
         if self.evaluations is not None:
-            self.dispatcher.sync().result()
+            self.dispatcher.sync()
             for draft in self.evaluations.not_repeated_by(self.run_file.attempt):
                 self.dispatcher.write(draft)
 

@@ -80,7 +80,7 @@ class RecordDispatcher:
                 self._media_bytes = 0
                 self._wakeup.set()
         if len(self._queue) > _MAX_BACKLOG:  # the disk has stalled: wait, as no record may be lost
-            self.sync().result()
+            self.sync()
 
     def send_event(self, event: Event, *, at_once: bool = False) -> None:
         """Queue an event for the sinks, from any thread."""
@@ -88,17 +88,15 @@ class RecordDispatcher:
         if at_once:
             self._wakeup.set()
 
-    def sync(self) -> Future[None]:
-        """A future that is done when all that was handed over so far is on disk."""
-        done: Future[None] = Future()
-        self._between.append((self.last_number, done))
-        self._wakeup.set()
-        return done
+    def sync(self) -> None:
+        """Wait until all that was handed over so far is on disk."""
+        wait = self.sync_later()
+        wait()
 
     def sync_later(self) -> Callable[[], None]:
-        """Like `sync`, for a save: it begins with `wake`, or when the result is called to wait.
+        """Queue a sync, and return a function that waits for it. That or `wake` begins it.
 
-        Begun at once, it would take the GIL from the training thread in the middle of the save.
+        Begun at once, it would take the GIL from the training thread in the middle of a save.
         """
         done: Future[None] = Future()
         self._between.append((self.last_number, done))
@@ -119,7 +117,7 @@ class RecordDispatcher:
     def close(self, *, has_failed: bool) -> None:
         if has_failed:
             self._device_deadline = time.monotonic() + _WAIT_FOR_DEVICE_AFTER_FAILURE
-        self.sync()
+        self.sync_later()
         self._closing = True
         self._wakeup.set()
         self._thread.join()
