@@ -143,6 +143,7 @@ class SettingChanges:
         for versions in self._schedulers.values():
             with suppress(Exception):  # its `state_dict` may be what has ended the run
                 _as_last_run_left[versions.thing] = settings.of_scheduler(versions.thing)
+        self._optimizers, self._schedulers = {}, {}
 
     def _compare(
         self, name: str, thing: Any, new: Settings, saved: Settings, is_used: bool

@@ -47,6 +47,9 @@ class AddedLoaders:
         added = self._by_name[name] = AddedLoader(name, loader, self)
         return added
 
+    def clear(self) -> None:
+        self._by_name.clear()
+
     def skip_if_due(self, name: str, batches: Iterator[Any]) -> None:
         """Only a draw for training skips: not one for an evaluation, nor one in repeated code."""
         is_training = not is_evaluation(self.counter.position.phase)

@@ -33,11 +33,14 @@ class Timers:
         self.first_time = min(self.first_time, time)
         self.has_times = self.first_time < math.inf
 
+    def clear(self) -> None:
+        self.first_step, self.first_time, self._waiting = math.inf, math.inf, []
+        self.has_times = False
+
     def call_due(self, step: int) -> None:
         """Call the timers that are due. One that is added meanwhile waits for a later step."""
         now, timers, due = time.monotonic(), self._waiting, []
-        self.first_step, self.first_time, self._waiting = math.inf, math.inf, []
-        self.has_times = False
+        self.clear()
         for timer in timers:
             if step >= timer.step or now >= timer.time:
                 due.append(timer)

@@ -135,6 +135,10 @@ class UserLoop:
                 self._write(draft)
             self._held.clear()
 
+    def release(self) -> None:
+        """Let go of the script's modules, its last batch and its frames."""
+        self._modes, self._feed, self.stopped.__traceback__ = [], None, None
+
     def _owns_pass(self) -> bool:
         passes, feed = self._loop.position.passes, self._feed
         return bool(passes) and feed is not None and feed.open_pass is passes[-1]

@@ -1,5 +1,6 @@
 """The control hooks, bound to one run, so that the loop can call them without holding the run."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -75,6 +76,11 @@ class BoundHooks:
             if len(rest) in (0, len(waiting)):  # the second, if a call monitor raises
                 return
             waiting = rest
+
+    def release(self) -> None:
+        """Stop holding the run, which pluggy's cycles would keep alive with all its state."""
+        self._run, self._has_started = weakref.proxy(self._run), False
+        self._bind()
 
     def _unstarted(self, implementations: list[HookImpl], called: dict[str, bool]) -> set[str]:
         """Those whose call raised or never came, and those with no such hook that follow them."""

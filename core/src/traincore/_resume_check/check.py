@@ -83,6 +83,10 @@ class ResumeCheck:
         with self._never_failing():
             self._send(wait=True)
 
+    def release(self) -> None:
+        """Let go of the modules that are sampled."""
+        self._sampler = WeightSampler({})
+
     def _is_due(self, step: int) -> bool:
         return self._first_due_after(step - 1) == step
 

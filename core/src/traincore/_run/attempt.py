@@ -188,6 +188,19 @@ class Attempt:
         if (replacement := shutdown.to_raise()) is not None:
             raise replacement
 
+    def release(self) -> None:
+        """After `close`, let go of the user's objects, so that they are freed with the `Run`.
+
+        The parts refer to each other, so they last until a garbage collection. Till then they would
+        hold a model's memory, and a loader's worker that collects a process group hangs.
+        """
+        self.registry.release()
+        self._hooks.release()
+        self.loop.resume_check.release()
+        self.loop.timers.clear()
+        self.loop.added_loaders.clear()
+        self.user_loop.release()
+
     # Opening
 
     def _show_to_store(self, name: str, thing: object) -> None:

@@ -107,6 +107,7 @@ class Run:
         self.outputs: dict[str, Any] = {}
         """Named values of the current batch, for plugins to read. Emptied after each batch."""
         registry = StateRegistry({} if state is None else state, manager.named)
+        self._state = dict(registry.state)  # the registry lets go of it when the run ends
         turns_all_off = plugins is not None and not plugins
         self._expects_store = not (turns_all_off or manager.is_blocked("checkpoint"))
         self._hooks = BoundHooks(manager, self)
@@ -141,6 +142,7 @@ class Run:
             self._attempt.close(None if is_stop else error)
         finally:
             self._open_loop = None
+            self._attempt.release()
         return is_stop
 
     def __repr__(self) -> str:
@@ -385,6 +387,7 @@ class Run:
         """Add an entry to the state after the run was entered, and restore it on a resume."""
         saver = self._loop().boundaries.saver
         self._attempt.add_state(name, thing)
+        self._state[name] = thing
         if saver is not None:
             saver.structure.note(name, thing)
         self._warn_if_state_is_not_saved()
@@ -499,7 +502,7 @@ class Run:
     @property
     def state(self) -> Mapping[str, Any]:
         """The objects that are saved and restored, by name."""
-        return MappingProxyType(self._attempt.registry.state)
+        return MappingProxyType(self._state)
 
     @property
     def plugins(self) -> Mapping[str, Any]:

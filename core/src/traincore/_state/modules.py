@@ -17,17 +17,7 @@ Layers = Mapping[str, nn.Module]
 
 def layers_in(module: nn.Module) -> dict[str, nn.Module]:
     """The module and all that is nested in it, less the wrappers."""
-    layers = {}
-
-    def visit(prefix: str, each: nn.Module) -> None:
-        if (wraps := compat.wrapped_name(each)) is None:
-            layers[prefix] = each
-        for name, child in compat.children(each):
-            if child is not None:
-                visit(prefix if name == wraps else f"{prefix}{name}.", child)
-
-    visit("", module)
-    return layers
+    return {bare: each for _, bare, each, wraps in _walk(module) if wraps is None}
 
 
 def parameters_in(layers: Layers) -> dict[str, torch.Tensor]:
@@ -106,17 +96,18 @@ def set_modes(module: nn.Module, eval_prefixes: list[str]) -> None:
 
 def _walk(module: nn.Module) -> list[tuple[str, str, nn.Module, str | None]]:
     """Each module after its parent: its prefix, its bare prefix, itself, and what it wraps."""
-    found = []
-
-    def visit(prefix: str, bare: str, each: nn.Module) -> None:
-        wraps = compat.wrapped_name(each)
-        found.append((prefix, bare, each, wraps))
-        for name, child in compat.children(each):
-            if child is not None:
-                visit(f"{prefix}{name}.", bare if name == wraps else f"{bare}{name}.", child)
-
-    visit("", "", module)
+    found: list[tuple[str, str, nn.Module, str | None]] = []
+    _visit("", "", module, found)
     return found
+
+
+def _visit(prefix: str, bare: str, module: nn.Module, found: list[Any]) -> None:
+    # An inner function that called itself would be a reference cycle, which held the model.
+    wraps = compat.wrapped_name(module)
+    found.append((prefix, bare, module, wraps))
+    for name, child in compat.children(module):
+        if child is not None:
+            _visit(f"{prefix}{name}.", bare if name == wraps else f"{bare}{name}.", child, found)
 
 
 def _bare_keys(module: nn.Module, keys: Iterable[str]) -> list[str]:

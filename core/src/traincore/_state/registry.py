@@ -177,6 +177,12 @@ class StateRegistry:
         """Let go of the checkpoint's tensors, and so of their memory or files."""
         self._saved, self._release = {}, None
 
+    def release(self) -> None:
+        """Let go of the user's objects. `state` is emptied in place, as other parts share it."""
+        self.state.clear()
+        self._trackers.clear()
+        self._restoration = None
+
     def _load_plugins(self, rest: Mapping[str, Any], source: object) -> None:
         saved = {k: v for k, v in self._plugins.items() if k in rest["plugins"]}
         entries.restore(saved, rest["plugins"], rest["plugin_devices"], source)

@@ -24,8 +24,9 @@ def find_rate_setters(optimizers: list[Any]) -> list[Any]:
     holders = gc.get_referrers(*(layer for each in optimizers for layer in wrapping_chain(each)))
     # An object refers to its attributes either directly or through its `__dict__`.
     dicts = [each for each in holders if type(each) is dict and "__builtins__" not in each]
-    holders += gc.get_referrers(*dicts) if dicts else []
-    return list({id(each): each for each in holders if _is_rate_setter(each)}.values())
+    # This has `holders` in it, so adding it to that list would make a reference cycle.
+    owners = gc.get_referrers(*dicts) if dicts else []
+    return list({id(each): each for each in holders + owners if _is_rate_setter(each)}.values())
 
 
 def counts_of(setter: Any) -> dict[str, Any]:

@@ -241,6 +241,7 @@ class Checkpoints:
     @hookimpl
     def on_run_end(self, run: Run, outcome: Outcome) -> None:
         self._scores.stop_watching()
+        self._state, self._hint = {}, None  # a plugin outlives its run, and the model need not
         if run.rank:
             self._store.close(timeout=0)
         if self._monitor is None or outcome in ("failed", "interrupted"):

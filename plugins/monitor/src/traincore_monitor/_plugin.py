@@ -120,6 +120,7 @@ class Monitor:
             self._watchdog.close()
         if outcome in ("completed", "stopped"):  # after a failure, reading from the GPU may hang
             self._check_pending_losses(run)
+        del self._optimizers, self._watchdog, self._check  # they hold the run, and so its model
 
     def _wants_numbers(self, run: Run) -> bool:
         return self.every is not None and (run.step % self.every == 0 or run.step == 1)
