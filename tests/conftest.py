@@ -16,6 +16,10 @@ settings.load_profile("seeded")
 # Tiny models gain nothing from threads, and test processes share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+# A loader's forked worker must not collect what earlier tests left in reference cycles. Freeing a
+# gloo process group there waits for ever for threads that only this process has.
+os.register_at_fork(after_in_child=gc.freeze)
+
 MAY_SKIP_IN_CI = {"gpu", "hub"}
 
 
