@@ -215,3 +215,25 @@ def test_no_thread_is_left(tmp_path):
     with Run(tmp_path, plugins=[Sink(), "checkpoint"]) as run:
         log_steps(run, 2)
     assert set(threading.enumerate()) <= before
+
+
+def test_a_sink_that_two_open_runs_share_is_named(tmp_path, caplog):
+    sink = Sink()
+    with Run(tmp_path / "a", plugins=[sink]), Run(tmp_path / "b", plugins={"own": sink}):
+        (message,) = caplog.messages
+    assert f"sink 'own' is the same object as in the open run {tmp_path / 'a'}" in message
+
+
+def test_a_sink_may_serve_runs_in_turn_or_together_if_it_opens_nothing(tmp_path, caplog):
+    class Stateless:
+        @hookimpl
+        def write_records(self, records):
+            written.extend(records)
+
+    sink, shared, written = Sink(), Stateless(), []
+    with Run(tmp_path / "outer", plugins=[Sink(), shared]):
+        for name in "ab":
+            with Run(tmp_path / name, plugins=[sink, shared]) as run:
+                run.log({"x": 1})
+    assert len(sink.records) == len(written) == 2
+    assert not caplog.messages
