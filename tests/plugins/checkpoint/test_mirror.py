@@ -463,6 +463,17 @@ def test_a_mirror_that_cannot_be_read_is_not_empty(tmp_path, mirror, begun, cont
         assert not (tmp_path / "b").exists()
 
 
+def test_a_mirror_beside_its_run_is_not_listed_as_another_run(tmp_path):
+    (runs := tmp_path / "runs").mkdir()
+    with traincore.Run(runs / "a", plugins={"checkpoint": {"mirror": f"file://{runs}/b"}}) as run:
+        list(run.steps(2))
+    (runs / "damaged").mkdir()
+    (runs / "damaged/run.json").write_text("{")
+    assert list(traincore.find_runs(runs)) == ["a", "damaged"]
+    shutil.rmtree(runs / "a")
+    assert list(traincore.find_runs(runs)) == ["b", "damaged"]
+
+
 def test_an_absent_mount_is_not_an_empty_mirror(tmp_path, mirror):
     with pytest.raises(ConfigError, match="mnt/runs does not exist"):
         train(tmp_path / "a", mirror.job(mirror=f"file://{tmp_path}/mnt/runs/a"))
