@@ -45,13 +45,23 @@ def crash(run, model, optimizer, loader):
             raise CrashError
 
 
-def fit(run, model, optimizer, loader):
+def fit(run, model, optimizer, loader, **options):
     def loss_fn(model, x):
         return model(x).square().mean()
 
-    traincore.fit(
-        run, model=model, optimizer=optimizer, loss_fn=loss_fn, train=loader, val=loader, epochs=2
-    )
+    options |= {"train": loader, "val": loader, "epochs": 2}
+    traincore.fit(run, model=model, optimizer=optimizer, loss_fn=loss_fn, **options)
+    traincore.evaluate(model, loss_fn, loader, run=run)
+
+
+def fit_with_options(run, model, optimizer, loader):
+    model[0].bias.requires_grad = False
+    schedule = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1), "schedule_on": "step"}
+    fit(run, model, optimizer, loader, average_decay=0.9, accumulate=2, clip_norm=1, **schedule)
+
+
+def dry_run(run, model, optimizer, loader):
+    fit(run, model, optimizer, loader, dry_batches=1)
 
 
 def _train(loop, folder, **options):
@@ -62,8 +72,8 @@ def _train(loop, folder, **options):
     state = {"model": model, "optimizer": optimizer}
     with suppress(CrashError), traincore.Run(folder, state=state, **options) as run:
         loop(run, model, optimizer, loader)
-    assert run.state == state
-    made = state | {"layer": layer, "weight": layer.weight, "loader": loader, "run": run}
+    assert run.state.items() >= state.items()
+    made = run.state | {"layer": layer, "weight": layer.weight, "loader": loader, "run": run}
     return {name: weakref.ref(each) for name, each in made.items()}
 
 

@@ -16,6 +16,7 @@ PLUGINS = {
     "csv": {},
     "tensorboard": {},
     "checkpoint": {"every_steps": 1},
+    "media": {},
     "monitor": {"every": 1},
 }
 SCORED = PLUGINS | {
@@ -27,8 +28,8 @@ SCORED = PLUGINS | {
 @pytest.mark.parametrize(
     ("loop", "plugins"),
     [
-        *((loop, PLUGINS) for loop in ("epochs", "own_loop", "crash", "fit")),
-        ("epochs", SCORED),
+        *((loop, PLUGINS) for loop in ("epochs", "own_loop", "crash", "fit", "dry_run")),
+        ("fit_with_options", SCORED),
         ("epochs", []),
     ],
 )

@@ -123,4 +123,4 @@ def _forbid_saving(run: Run, option: str) -> None:
             f"{option} needs a run that has not trained, but the one in {run.folder} is at "
             f"step {run.step}. Give the dry run another folder."
         )
-    run.on("checkpoint_start")(lambda: run.cancel_checkpoint())
+    run.on("checkpoint_start")(lambda run: run.cancel_checkpoint())
