@@ -210,11 +210,19 @@ def test_a_failure_reaches_sinks_with_its_traceback(tmp_path):
     assert "_ = 1 / 0" in sink.outcome.traceback
 
 
-def test_no_thread_is_left(tmp_path):
+def test_no_thread_is_left(tmp_path, monkeypatch):
+    def run_and_linger(thread, run=threading.Thread.run):
+        run(thread)
+        if thread.name == "traincore-checkpoint":  # as if it were slow to be scheduled
+            checked.wait(0.2)
+
+    checked = threading.Event()
+    monkeypatch.setattr(threading.Thread, "run", run_and_linger)
     before = set(threading.enumerate())
     with Run(tmp_path, plugins=[Sink(), "checkpoint"]) as run:
         log_steps(run, 2)
     assert set(threading.enumerate()) <= before
+    checked.set()
 
 
 def test_a_sink_that_two_open_runs_share_is_named(tmp_path, caplog):

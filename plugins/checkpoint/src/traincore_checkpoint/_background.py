@@ -28,10 +28,11 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._name = name
         self._queue: _Tasks | None = None
+        self._thread: threading.Thread
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         if self._queue is None:
-            start_thread(partial(_serve, queue := _Tasks()), self._name)
+            self._thread, _ = start_thread(partial(_serve, queue := _Tasks()), self._name)
             self._queue = queue
         done: Future[T] = Future()
         self._queue.put(partial(_complete, done, work))
@@ -43,10 +44,13 @@ class Worker:
             self._queue.join()
 
     def close(self) -> None:
-        """Let the thread end after its work. This does not wait."""
-        if self._queue is not None:
-            self._queue.put(None)
-            self._queue = None
+        """End the thread. If it still has work, it ends after that, and this does not wait."""
+        queue, self._queue = self._queue, None
+        if queue is not None:
+            is_idle = not queue.unfinished_tasks
+            queue.put(None)
+            if is_idle:
+                self._thread.join()
 
 
 def _serve(queue: _Tasks) -> None:
