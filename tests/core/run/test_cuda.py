@@ -150,12 +150,14 @@ def test_an_alert_gets_out_while_the_device_is_busy(tmp_path, device):
 
 
 def collect_garbage(_):
+    gc.unfreeze()  # conftest.py has frozen what the worker inherited
     return gc.collect()
 
 
 @on_each_device
 def test_a_forked_worker_may_collect_what_an_earlier_run_left(tmp_path, device):
     model = network(device)
+    gc.collect()  # what earlier tests left
     gc.disable()
     try:
         train(tmp_path, model, device)
