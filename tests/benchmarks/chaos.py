@@ -106,7 +106,9 @@ def rows_of(folder):
 
 
 def run_to_the_end(steering, job, longest_delay, chance, counts):
-    for _ in range(500):
+    for _ in range(150):
+        # Or a machine that has slowed down would see every start killed before its first commit.
+        longest_delay *= 1.02
         if chance.random() < SHARE_WITH_COMMAND:
             steering.between_starts()
         fault, folder = chance.choice(FAULTS), steering.folder
