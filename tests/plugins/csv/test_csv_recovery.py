@@ -279,7 +279,9 @@ def test_a_thousand_names_one_by_one_share_copies_of_the_file(tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_a_resume_does_not_format_the_old_rows_again(tmp_path):
+def test_a_resume_does_not_format_the_old_rows_again(tmp_path, monkeypatch):
+    # With a real clock, a slow disk makes the sink put off the new column and the rows after it.
+    monkeypatch.setattr(_sink, "time", mock.Mock(monotonic=lambda: 0.0))
     attempt = Attempt(tmp_path).log(*[{"loss": 0.5}] * 60_000).log({"superseded": 1})
     attempt.log(*[{"loss": 0.5}] * 20_000).sink.flush_sink()
     attempt.log({"loss": 1.0}).kill()
