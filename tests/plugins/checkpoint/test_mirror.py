@@ -491,7 +491,8 @@ def test_a_folder_with_a_checkpoint_goes_on_during_an_outage(
 ):
     begun(12)
     mirror.set("fail")
-    assert finish(tmp_path / "a", close_timeout=0.1) == "step-00000010"
+    # The mirror uses up this time. It must also be enough to finish metrics.csv.
+    assert finish(tmp_path / "a", close_timeout=5) == "step-00000010"
     assert "cannot be reached" in caplog.messages[0]
     assert (
         f"not mirrored to {mirror.url}: checkpoint {LAST}, checkpoint step-00000020, "
@@ -522,7 +523,8 @@ def test_an_outage_is_one_warning_and_costs_no_disk(tmp_path, mirror, finish, ca
 
 
 @pytest.mark.parametrize("timeout", [0, 0.2])
-def test_a_hung_upload_ends_with_the_run(tmp_path, mirror, caplog, timeout):
+def test_a_hung_upload_ends_with_the_run(tmp_path, mirror, caplog, monkeypatch, timeout):
+    monkeypatch.setenv("TRAINCORE_DISABLE", "csv")  # which could miss so short a deadline too
     others = driver_processes(os.getpid())
     mirror.set("hold", "upload step-00000007")
     trap = at_steps({6: lambda: mirror.wait_for("step-00000005"), 8: mirror.wait_until_held})

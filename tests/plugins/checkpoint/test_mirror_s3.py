@@ -107,7 +107,10 @@ def test_the_server_going_away_changes_no_weight_and_no_generator(tmp_path, serv
     assert timeless(tmp_path / "b") == timeless(tmp_path / "a")
 
 
-def test_a_server_that_stops_answering_does_not_hold_up_the_end(tmp_path, server, caplog):
+def test_a_server_that_stops_answering_does_not_hold_up_the_end(
+    tmp_path, server, caplog, monkeypatch
+):
+    monkeypatch.setenv("TRAINCORE_DISABLE", "csv")  # which could miss so short a deadline too
     job = mirrored_job("frozen", options={"close_timeout": 0.2})
     frozen = server.frozen()
 
